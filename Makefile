@@ -1,0 +1,57 @@
+PYTHON ?= python3
+# The official vLLM where an NVIDIA GPU answers, and its CPU build elsewhere.
+PLATFORM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+
+BIN := .venv/bin
+INSTALLED := .venv/installed-$(PLATFORM)
+PROTO_OUT ?= proto
+LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
+	--no-header --no-annotate
+
+.PHONY: install demo lint test test-all bench proto lock
+
+install: $(INSTALLED)
+
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"telecine needs Python 3.11 or later: name one, as in make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --require-hashes -r requirements/uv.txt
+
+$(INSTALLED): pyproject.toml requirements/$(PLATFORM).txt | $(BIN)/uv
+	rm -f .venv/installed-*
+	$(BIN)/uv pip sync --quiet --python $(BIN)/python --require-hashes --compile-bytecode \
+		requirements/$(PLATFORM).txt
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --no-build-isolation -e .
+	touch $@
+
+demo: install
+	$(BIN)/telecine demo
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/pytest -m "not full"
+
+test-all: lint
+	$(BIN)/pytest
+
+bench: install
+	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.serving
+
+proto:
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \
+		--python_out=$(PROTO_OUT) --grpc_python_out=$(PROTO_OUT) \
+		--mypy_out=quiet:$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT) \
+		proto/telecine_proto/telecine/v1/inference.proto
+
+lock: | $(BIN)/uv
+	$(LOCK) --group bootstrap -o requirements/uv.txt
+	$(LOCK) pyproject.toml --extra vllm --group dev -o requirements/cuda.txt
+	$(LOCK) pyproject.toml --extra server --group dev --group cpu \
+		--override requirements/overrides.txt -o requirements/cpu.txt
