@@ -1,0 +1,116 @@
+"""The LM head and softmax for a few allowed tokens, reading only their rows of the head."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+# Fixed sizes keep this to one compiled kernel for each model, so that no request waits for another.
+MAX_TOKENS = 128
+TILE = {"MAX_TOKENS": MAX_TOKENS, "BLOCK_HIDDEN": 128}
+NUM_WARPS = 8
+
+
+class ChoiceScores(NamedTuple):
+    """Column 0 is each row's likeliest token. The allowed tokens follow, padded with -inf."""
+
+    token_ids: torch.Tensor  # [rows, 1 + MAX_TOKENS], int64
+    logprobs: torch.Tensor  # [rows, 1 + MAX_TOKENS], float32, normalised over the allowed tokens
+
+
+@triton.jit(do_not_specialize_on_alignment=["slots_ptr", "allowed_ptr", "counts_ptr"])  # type: ignore[untyped-decorator]
+def choice_head_kernel(
+    hidden_ptr: tl.tensor,
+    head_ptr: tl.tensor,
+    slots_ptr: tl.tensor,
+    allowed_ptr: tl.tensor,
+    counts_ptr: tl.tensor,
+    out_ids_ptr: tl.tensor,
+    out_logprobs_ptr: tl.tensor,
+    HIDDEN: tl.constexpr,
+    MAX_TOKENS: tl.constexpr,
+    BLOCK_HIDDEN: tl.constexpr,
+) -> None:
+    # Offsets are 64-bit: a 250,000 x 16,384 head has more elements than int32 can count.
+    row = tl.program_id(0).to(tl.int64)
+    slot = tl.load(slots_ptr + row).to(tl.int64)
+    column = tl.arange(0, MAX_TOKENS)
+    used = column < tl.load(counts_ptr + slot)
+    ids = tl.load(allowed_ptr + slot * MAX_TOKENS + column, mask=used, other=0).to(tl.int64)
+
+    products = tl.zeros((MAX_TOKENS, BLOCK_HIDDEN), tl.float32)
+    for start in range(0, HIDDEN, BLOCK_HIDDEN):
+        k = start + tl.arange(0, BLOCK_HIDDEN)
+        state = tl.load(hidden_ptr + row * HIDDEN + k, mask=k < HIDDEN, other=0.0)
+        weights = tl.load(
+            head_ptr + ids[:, None] * HIDDEN + k[None, :],
+            mask=used[:, None] & (k < HIDDEN)[None, :],
+            other=0.0,
+        )
+        products += weights.to(tl.float32) * state.to(tl.float32)[None, :]
+    logits = tl.sum(products, axis=1)
+
+    # Round as the full head would. The interpreter's cast to bfloat16 truncates, so round the bits.
+    if head_ptr.dtype.element_ty == tl.bfloat16:
+        bits = logits.to(tl.uint32, bitcast=True)
+        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
+        logits = tl.where(logits == logits, bits.to(tl.float32, bitcast=True), logits)
+    else:
+        logits = logits.to(head_ptr.dtype.element_ty).to(tl.float32)
+
+    logits = tl.where(used, logits, float("-inf"))
+    top = tl.max(logits, axis=0)
+    log_total = tl.log(tl.sum(tl.exp(logits - top), axis=0))
+    # Ties go to the lowest id. Under NaN every token qualifies, so the id is still a real one.
+    best = tl.min(tl.where(used & ~(logits < top), ids, 2**31 - 1), axis=0)
+
+    out = row * (1 + MAX_TOKENS)
+    tl.store(out_ids_ptr + out, best)
+    tl.store(out_logprobs_ptr + out, -log_total)
+    tl.store(out_ids_ptr + out + 1 + column, ids)
+    tl.store(out_logprobs_ptr + out + 1 + column, logits - top - log_total)
+
+
+def choice_head(
+    hidden: torch.Tensor,
+    head: torch.Tensor,
+    slots: torch.Tensor,
+    allowed: torch.Tensor,
+    counts: torch.Tensor,
+) -> ChoiceScores:
+    """Score, for row i of `hidden`, the first `counts[slots[i]]` tokens of `allowed[slots[i]]`.
+
+    `hidden` is [rows, size], `head` is [vocabulary, size] and `allowed` is [slots, MAX_TOKENS].
+    Each count in use is at least 1.
+    """
+    if allowed.shape[1] != MAX_TOKENS or not (allowed.is_contiguous() and head.is_contiguous()):
+        raise ValueError(f"head and allowed must be contiguous, and allowed {MAX_TOKENS} wide")
+    shape = (len(hidden), 1 + MAX_TOKENS)
+    scores = ChoiceScores(
+        hidden.new_empty(shape, dtype=torch.int64), hidden.new_empty(shape, dtype=torch.float32)
+    )
+    choice_head_kernel[(len(hidden),)](
+        *(hidden.contiguous(), head, slots, allowed, counts, *scores),
+        HIDDEN=hidden.shape[1],
+        num_warps=NUM_WARPS,
+        **TILE,
+    )
+    return scores
+
+
+def choice_head_reference(
+    hidden: torch.Tensor,
+    head: torch.Tensor,
+    slots: torch.Tensor,
+    allowed: torch.Tensor,
+    counts: torch.Tensor,
+) -> ChoiceScores:
+    """`choice_head` in PyTorch."""
+    used = torch.arange(MAX_TOKENS, device=hidden.device) < counts[slots, None]
+    ids = allowed[slots].long() * used
+    logits = (head[ids].float() * hidden.float()[:, None]).sum(-1).to(head.dtype).float()
+    logprobs = logits.masked_fill(~used, -torch.inf).log_softmax(-1)
+    top = logprobs.amax(-1, keepdim=True)
+    best = ids.masked_fill(logprobs < top, len(head)).amin(-1, keepdim=True)
+    return ChoiceScores(torch.cat([best, ids], 1), torch.cat([top, logprobs], 1))

@@ -1,0 +1,53 @@
+"""The server's life: take the ports, load, serve, and stop cleanly."""
+
+import asyncio
+import logging
+import os
+import signal
+from contextlib import suppress
+
+from telecine_server.errors import Unavailable
+from telecine_server.rpc.listeners import GrpcListener, serve_metrics
+from telecine_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    """Serve until SIGINT or SIGTERM. Once ready, print the addresses on standard output."""
+    os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
+    # Idle OpenMP threads would spin on the cores that the decoders and the engine need.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    package_log = logging.getLogger("telecine_server")
+    package_log.addHandler(handler)
+    package_log.setLevel(logging.INFO)
+    # Loading blocks the event loop, so until it is done a signal has to raise.
+    for stop in signal.SIGINT, signal.SIGTERM:
+        signal.signal(stop, lambda number, frame: signal.default_int_handler(number, frame))
+    with suppress(KeyboardInterrupt):
+        asyncio.run(_serve(settings))
+
+
+async def _serve(settings: Settings) -> None:
+    listener = GrpcListener(settings.listen)
+    with serve_metrics(settings.metrics) as metrics_address:
+        log.info("loading %s", settings.model)
+        from telecine_server.assembly import assemble  # Slow, and reads the environment.
+
+        async with assemble(settings) as (service, engine):
+            stopping = asyncio.Event()
+            for stop in signal.SIGINT, signal.SIGTERM:
+                asyncio.get_running_loop().add_signal_handler(stop, stopping.set)
+            await listener.start(service)
+            print(
+                f"ready: grpc {listener.address} metrics http://{metrics_address}/metrics",
+                flush=True,
+            )
+            while engine.alive and not stopping.is_set():
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(stopping.wait(), 1)
+            await listener.stop()
+            if not stopping.is_set():
+                raise Unavailable(f"the {engine.name} engine has stopped; the log above says why")

@@ -1,0 +1,1 @@
+"""Indexes videos and decodes chosen frames, in worker processes that can be killed."""

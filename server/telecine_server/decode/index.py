@@ -1,0 +1,90 @@
+"""What is known of a video without decoding it, and the least decoding that given frames need."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class Track:
+    """The video stream to decode."""
+
+    stream: int
+    codec: str
+    pixel_format: str
+    stored_width: int
+    stored_height: int
+    quarter_turns: int  # Anticlockwise, to make a frame upright.
+    time_base: tuple[int, int]
+    end_pts: int
+    # Whether each packet is one frame with its own timestamp. If not, frames are found by counting.
+    seekable: bool
+
+    @property
+    def width(self) -> int:
+        return self.stored_height if self.quarter_turns % 2 else self.stored_width
+
+    @property
+    def height(self) -> int:
+        return self.stored_width if self.quarter_turns % 2 else self.stored_height
+
+
+@dataclass(frozen=True)
+class Run:
+    """One stretch of decoding, from a keyframe to the last wanted frame after it."""
+
+    indices: list[int]
+    pts: list[int]
+    # Where to start, best first. The later ones serve when a keyframe turns out not to be one.
+    keyframes: list[int]
+
+
+@dataclass(frozen=True)
+class FrameIndex:
+    track: Track
+    pts: NDArray[np.int64]  # Of every frame that is shown, in presentation order.
+    keyframes: NDArray[np.int64]  # Their pts, ascending. An edit list may hide the first.
+
+    @property
+    def frame_count(self) -> int:
+        return len(self.pts)
+
+    @property
+    def duration(self) -> float:
+        return self._seconds_at(self.track.end_pts)
+
+    @property
+    def fps(self) -> float:
+        return self.frame_count / self.duration
+
+    def timestamps(self, indices: Sequence[int]) -> list[float]:
+        return [self._seconds_at(int(self.pts[index])) for index in indices]
+
+    def _seconds_at(self, pts: int) -> float:
+        return float((pts - int(self.pts[0])) * Fraction(*self.track.time_base))
+
+    def spread_evenly(self, count: int) -> list[int]:
+        """`count` frames from the first to the last, or all of them if there are fewer."""
+        count = min(count, self.frame_count)
+        return [step * (self.frame_count - 1) // max(count - 1, 1) for step in range(count)]
+
+    def runs(self, indices: Sequence[int]) -> list[Run]:
+        """Group ascending, distinct frames by the keyframe that their decoding starts from.
+
+        Going by presentation time sends an open GOP's leading frames, which are stored after a
+        keyframe but shown before it, to the earlier keyframe that they depend on.
+        """
+
+        def keyframes_before(index: int) -> int:
+            return int(np.searchsorted(self.keyframes, self.pts[index], side="right"))
+
+        runs = []
+        for count, group in groupby(indices, keyframes_before):
+            wanted = list(group)
+            starts = self.keyframes[max(count - 3, 0) : count][::-1]
+            runs.append(Run(wanted, self.pts[wanted].tolist(), starts.tolist()))
+        return runs

@@ -1,0 +1,87 @@
+"""Builds a video's frame index, by the cheapest means that gives every frame's time."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.stream import VideoStream
+
+from telecine_server.decode.index import FrameIndex, Track
+from telecine_server.decode.pyav.container import open_container, read_only, reporting_damage
+from telecine_server.decode.pyav.packets import Packets, read_packets
+from telecine_server.errors import InvalidRequest, OverLimit
+from telecine_server.limits import MAX_PIXELS
+
+# Codecs with one frame in each packet. Others have hidden, packed or empty frames.
+_FRAME_PER_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "prores", "ffv1"}
+# Containers that store presentation times. For the others FFmpeg guesses, wrongly with B-frames.
+_TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts", "ivf"}
+
+
+def probe(path: str) -> FrameIndex:
+    with reporting_damage(), open_container(path) as container:
+        stream = read_only(container, _best_video_stream(container).index)
+        if stream.width * stream.height > MAX_PIXELS:
+            raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_PIXELS} pixels")
+        # Only a decoded frame tells the rotation, and where the decodable frames begin.
+        first = next(container.decode(stream), None)
+        if first is None or stream.time_base is None:
+            raise InvalidRequest("the video has no frames that can be decoded")
+        track = Track(
+            stream=stream.index,
+            codec=stream.codec_context.codec.canonical_name,
+            pixel_format=first.format.name,
+            stored_width=first.width,
+            stored_height=first.height,
+            quarter_turns=round(first.rotation / 90) % 4,
+            time_base=(stream.time_base.numerator, stream.time_base.denominator),
+            end_pts=0,
+            seekable=False,
+        )
+        step = max(round(1 / ((stream.guessed_rate or 25) * Fraction(*track.time_base))), 1)
+        kind = container.format.name.split(",")[0]
+        one_frame_each = track.codec in _FRAME_PER_PACKET or (track.codec, kind) == ("mpeg4", "mov")
+        # Outside MP4 and its like, each field of an interlaced frame may have its own packet.
+        fields = first.interlaced_frame and kind == "mpegts" and track.codec == "h264"
+        if one_frame_each and not fields and kind in _TIMED_CONTAINERS and first.pts is not None:
+            packets = read_packets(path, track.stream)
+            if packets and (index := _from_packets(track, packets, first.pts, step)):
+                return index
+        return _by_decoding(path, track, step)
+
+
+def _best_video_stream(container: InputContainer) -> VideoStream:
+    stream = container.streams.best("video")
+    if not isinstance(stream, VideoStream) or stream.disposition & Disposition.attached_pic:
+        raise InvalidRequest("the file has no video track")
+    if stream.codec_context is None:
+        raise InvalidRequest("the video's codec is not supported")
+    return stream
+
+
+def _from_packets(track: Track, packets: Packets, first_pts: int, step: int) -> FrameIndex | None:
+    """None where timestamps repeat or jump back, as in recordings joined end to end."""
+    shown = ~packets.discarded & (packets.pts >= first_pts)
+    pts, keyframes = np.sort(packets.pts[shown]), packets.pts[packets.keyframe]
+    ordered = len(np.unique(packets.pts)) == len(packets.pts) and (np.diff(keyframes) > 0).all()
+    if not (ordered and len(pts) and len(keyframes) and keyframes[0] <= pts[0] == first_pts):
+        return None
+    end_pts = int(pts[-1]) + (packets.last_duration or step)
+    return FrameIndex(replace(track, end_pts=end_pts, seekable=True), pts, keyframes)
+
+
+def _by_decoding(path: str, track: Track, step: int) -> FrameIndex:
+    stamps: list[int | None] = []
+    duration = 0
+    with open_container(path) as container:
+        for frame in container.decode(read_only(container, track.stream)):
+            stamps.append(frame.pts)
+            duration = frame.duration
+    if None in stamps or len(set(stamps)) < len(stamps):
+        pts, duration = np.arange(len(stamps)) * step, step
+    else:
+        pts = np.sort(np.array(stamps, np.int64))
+    end_pts = int(pts[-1]) + (duration or step)
+    return FrameIndex(replace(track, end_pts=end_pts), pts, np.empty(0, np.int64))

@@ -1,0 +1,86 @@
+"""A decode worker: `python -m telecine_server.decode.worker DECODER SLOT_DESCRIPTOR`.
+
+It reads jobs from standard input and replies on standard output, one JSON object a line: an
+`array` for each array that the job gives, then `done` or `error`. It exits when its input closes.
+"""
+
+import json
+import os
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+from telecine_server.decode.decoder import decoder_class
+from telecine_server.decode.image import image_size, read_image
+from telecine_server.decode.index import Run, Track
+from telecine_server.decode.pyav.probe import probe
+from telecine_server.decode.slot import Slot
+from telecine_server.errors import ServerError
+
+Message = dict[str, Any]
+
+
+class Worker:
+    def __init__(self, decoder: str, slot: Slot) -> None:
+        self._decoder = decoder_class(decoder)()
+        self._slot = slot
+        self._unacknowledged = False
+        self._waited = 0.0
+        # Whatever a library prints goes to the log, not into the replies.
+        self._replies = os.fdopen(os.dup(1), "w", buffering=1)
+        os.dup2(2, 1)
+
+    def serve(self) -> None:
+        jobs: dict[str, Callable[..., Message]] = {
+            "ping": dict,
+            "probe_video": self._probe_video,
+            "decode_run": self._decode_run,
+            "probe_image": lambda path: {"size": image_size(path)},
+            "decode_image": self._decode_image,
+        }
+        while line := sys.stdin.readline():
+            job = json.loads(line)
+            started, self._waited = time.perf_counter(), 0.0
+            try:
+                result = jobs[job.pop("job")](**job)
+                reply: Message = {
+                    "done": result | {"seconds": time.perf_counter() - started - self._waited}
+                }
+            except ServerError as error:
+                reply = {"error": type(error).__name__, "message": str(error)}
+            self._await_acknowledgement()
+            print(json.dumps(reply), file=self._replies)
+
+    def _probe_video(self, path: str) -> Message:
+        index = probe(path)
+        self._send(index.pts)
+        return {"track": asdict(index.track), "keyframes": index.keyframes.tolist()}
+
+    def _decode_run(self, path: str, track: Message, run: Message) -> Message:
+        self._decoder.frames_decoded = 0
+        for frame in self._decoder.decode(path, Track(**track), Run(**run)):
+            self._send(frame)
+        return {"frames_decoded": self._decoder.frames_decoded}
+
+    def _decode_image(self, path: str) -> Message:
+        self._send(read_image(path))
+        return {}
+
+    def _send(self, array: Any) -> None:
+        self._await_acknowledgement()
+        print(json.dumps({"array": self._slot.write(array)}), file=self._replies)
+        self._unacknowledged = True
+
+    def _await_acknowledgement(self) -> None:
+        if self._unacknowledged:
+            started = time.perf_counter()
+            if not sys.stdin.readline():
+                sys.exit()
+            self._waited += time.perf_counter() - started
+            self._unacknowledged = False
+
+
+if __name__ == "__main__":
+    Worker(sys.argv[1], Slot(int(sys.argv[2]))).serve()

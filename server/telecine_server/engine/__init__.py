@@ -1,0 +1,1 @@
+"""Language-model engines: token ids and visual tokens in, token ids out."""

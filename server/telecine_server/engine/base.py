@@ -1,0 +1,55 @@
+"""The interface of an engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True)
+class VisualInput:
+    key: str  # Equal keys mean equal embeddings, which lets an engine share their prefill.
+    embeddings: torch.Tensor  # [tokens, hidden size]
+    positions: NDArray[np.intp]  # Where in the prompt each row goes, ascending.
+
+
+@dataclass(frozen=True)
+class EngineRequest:
+    token_ids: list[int]
+    visuals: Sequence[VisualInput]
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int | None = None
+    # Tokens whose log-probabilities each step reports.
+    scored_tokens: Sequence[int] = ()
+    # Whether to pick among the scored tokens alone. Their log-probabilities are then right only up
+    # to a shared constant, so an engine need not compute the rest of the vocabulary.
+    only_scored: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    token_ids: Sequence[int]  # New since the last step.
+    sampler: str
+    cached_prompt_tokens: int = 0
+    logprobs: dict[int, float] = field(default_factory=dict)
+    stopped: bool = False  # The model ended its turn.
+
+
+class Engine(ABC):
+    name: ClassVar[str]
+
+    @abstractmethod
+    def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
+        """Closing the generator frees the request's work."""
+
+    @property
+    def alive(self) -> bool:
+        return True
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,51 @@
+"""One media file, and the means to notice that it has changed since it was hashed."""
+
+import hashlib
+from collections.abc import Awaitable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from blake3 import blake3
+
+from telecine_server.errors import Changed
+
+T = TypeVar("T")
+
+
+class Signature(NamedTuple):
+    inode: int
+    size: int
+    modified_ns: int
+    changed_ns: int
+
+    @classmethod
+    def of(cls, path: Path) -> "Signature":
+        stat = path.stat()
+        return cls(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+
+
+@dataclass(frozen=True)
+class MediaFile:
+    id: str
+    path: Path
+    signature: Signature | None = None  # Uploads have none: only the server writes them.
+
+    def is_unchanged(self) -> bool:
+        try:
+            return self.signature is None or self.signature == Signature.of(self.path)
+        except OSError:
+            return False
+
+    async def if_unchanged(self, reading: Awaitable[T]) -> T:
+        """The reading's result, which may be kept under the file's id."""
+        result = await reading
+        if not self.is_unchanged():
+            raise Changed(f"{self.path.name} changed while it was being read")
+        return result
+
+
+def hash_file(path: Path) -> str:
+    # Not by mmap: a file truncated meanwhile would kill the process with SIGBUS.
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, blake3).hexdigest()  # type: ignore[type-var]

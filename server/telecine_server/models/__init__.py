@@ -1,0 +1,1 @@
+"""What differs between models: frames, pixels, vision tower and prompt layout."""

@@ -1,0 +1,78 @@
+"""A model's files: finding them, reading chosen weights, and naming them by content."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from blake3 import blake3
+from huggingface_hub import snapshot_download
+from safetensors import SafetensorError, safe_open
+
+from telecine_server.errors import CannotStart
+from telecine_server.media.file import hash_file
+
+# No pickles and no code: nothing in a checkpoint is executed.
+_SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model"]
+_WEIGHTS = ["*.safetensors"]
+
+
+class Checkpoint:
+    """A folder, or a hub name. The hub's weights are fetched only by `fetch_weights`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.folder = self._fetch(_SETTINGS)
+        try:
+            self.model_type: str = json.loads((self.folder / "config.json").read_bytes())[
+                "model_type"
+            ]
+        except (OSError, ValueError, KeyError) as error:
+            raise CannotStart(f"{name} has no config.json that names a model_type") from error
+
+    def _fetch(self, patterns: list[str], revision: str | None = None) -> Path:
+        if Path(self.name).is_dir():
+            return Path(self.name)
+        try:
+            return Path(
+                snapshot_download(
+                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+                )
+            )
+        except Exception as error:  # The hub's client raises its HTTP library's errors too.
+            reason = str(error).strip().partition("\n")[0]
+            raise CannotStart(
+                f"{self.name} is not a folder, and cannot be fetched from the hub: {reason}"
+            ) from error
+
+    def fetch_weights(self) -> None:
+        self._fetch(_WEIGHTS, revision=self.folder.name)
+        if not self._files(_WEIGHTS):
+            raise CannotStart(f"{self.name} has no .safetensors weights")
+
+    def _files(self, patterns: list[str]) -> list[Path]:
+        return sorted(path for pattern in patterns for path in self.folder.glob(pattern))
+
+    def weights(self, prefix: str) -> dict[str, torch.Tensor]:
+        """The tensors whose names start with the prefix, named without it."""
+        found: dict[str, torch.Tensor] = {}
+        for path in self._files(_WEIGHTS):
+            try:
+                with safe_open(path, "pt") as file:
+                    names = [name for name in file.offset_keys() if name.startswith(prefix)]
+                    found |= {name.removeprefix(prefix): file.get_tensor(name) for name in names}
+            except SafetensorError as error:
+                raise CannotStart(f"{path} is damaged: {error}") from error
+        return found
+
+    def digest(self) -> str:
+        return digest({path.name: hash_file(path) for path in self._files(_SETTINGS + _WEIGHTS)})
+
+
+def digest(settings: Any, tensors: Mapping[str, torch.Tensor] | None = None) -> str:
+    hasher = blake3(json.dumps(settings, sort_keys=True, default=str).encode())
+    for name, tensor in sorted((tensors or {}).items()):
+        hasher.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        hasher.update(tensor.cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return hasher.hexdigest()

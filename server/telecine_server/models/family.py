@@ -1,0 +1,82 @@
+"""The interface of a model family, and the list of them."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal
+
+import torch
+from transformers import AutoConfig, AutoProcessor
+
+from telecine_server.decode.index import FrameIndex
+from telecine_server.errors import CannotStart
+from telecine_server.models.checkpoint import Checkpoint
+
+# By the model_type in config.json.
+FAMILIES = {"smolvlm": "telecine_server.models.smolvlm:SmolVLM"}
+
+Kind = Literal["image", "video"]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How an image or video appears in the prompt. It is worked out from metadata alone."""
+
+    kind: Kind
+    text: str  # What the processor puts in place of the chat template's placeholder.
+    tokens: int  # How many of the text's tokens stand for visual embeddings.
+    pixel_size: tuple[int, int]  # The height and width that the model's resizing aims at.
+
+
+class Family(ABC):
+    # What the chat template writes for each kind of part.
+    placeholders: ClassVar[dict[Kind, str]]
+    # Part of the cache key. Raise it when a change to the code changes the visual tokens.
+    pixel_code_version: ClassVar[int]
+
+    visual_token_id: int
+    # Names all that decides the visual tokens of given frames, and nothing of the language model.
+    vision_digest: str
+
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+        self.config: Any = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self.processor: Any = AutoProcessor.from_pretrained(
+            checkpoint.folder, trust_remote_code=False
+        )
+        self.hidden_size: int = self.config.get_text_config().hidden_size
+        self.context_length: int = self.config.get_text_config().max_position_embeddings
+
+    @abstractmethod
+    def pick_frames(self, index: FrameIndex) -> list[int]:
+        """The frames that the model's own processor would take."""
+
+    @abstractmethod
+    def video_layout(self, index: FrameIndex, indices: list[int]) -> Layout: ...
+
+    @abstractmethod
+    def image_layout(self, width: int, height: int) -> Layout: ...
+
+    @abstractmethod
+    def pixels(self, frames: torch.Tensor, layout: Layout) -> torch.Tensor:
+        """The tower's input for an image or some of a video's frames: [count, 3, H, W] of uint8."""
+
+    @abstractmethod
+    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
+        """The visual tokens, [tokens, hidden size]."""
+
+
+def load_family(name: str, device: torch.device, dtype: torch.dtype) -> Family:
+    checkpoint = Checkpoint(name)
+    if checkpoint.model_type not in FAMILIES:
+        raise CannotStart(
+            f"{name} is a {checkpoint.model_type} model; telecine serves {', '.join(FAMILIES)}"
+        )
+    checkpoint.fetch_weights()
+    try:
+        family: Family = pkgutil.resolve_name(FAMILIES[checkpoint.model_type])(
+            checkpoint, device, dtype
+        )
+    except (OSError, ValueError) as error:
+        raise CannotStart(f"{name} cannot be loaded: {str(error).splitlines()[0]}") from error
+    return family

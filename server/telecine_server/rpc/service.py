@@ -1,0 +1,87 @@
+"""The InferenceService: each method hands over to the media store or the pipeline."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import aclosing
+
+import grpc
+
+from telecine_proto import pb, rpc
+from telecine_server import limits
+from telecine_server.errors import ServerError
+from telecine_server.media.store import MediaStore
+from telecine_server.pipeline import Pipeline
+from telecine_server.rpc.status import Context, call, counted, send
+
+
+class Service(rpc.InferenceServiceServicer):
+    def __init__(
+        self, info: pb.GetServerInfoResponse, media: MediaStore, pipeline: Pipeline
+    ) -> None:
+        self._info, self._media, self._pipeline = info, media, pipeline
+
+    async def GetServerInfo(
+        self, request: pb.GetServerInfoRequest, context: Context
+    ) -> pb.GetServerInfoResponse:
+        async with call("GetServerInfo", context):
+            return self._info
+
+    async def FindMedia(
+        self, request: pb.FindMediaRequest, context: Context
+    ) -> pb.FindMediaResponse:
+        async with call("FindMedia", context):
+            return pb.FindMediaResponse(found=await self._media.has(request.media_id, request.path))
+
+    async def UploadMedia(
+        self, request_iterator: AsyncIterator[pb.UploadMediaRequest], context: Context
+    ) -> pb.UploadMediaResponse:
+        async with call("UploadMedia", context):
+            chunks = (request.chunk async for request in request_iterator)
+            return pb.UploadMediaResponse(media_id=await self._media.upload(chunks))
+
+    async def PlanFrames(
+        self, request: pb.PlanFramesRequest, context: Context
+    ) -> pb.PlanFramesResponse:
+        async with call("PlanFrames", context):
+            return pb.PlanFramesResponse(plan=await self._pipeline.plan_frames(request.video))
+
+    # The streaming methods write their responses. gRPC would leave a generator suspended when its
+    # call is cancelled, and so its work running.
+
+    async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
+        async with (
+            call("Generate", context),
+            aclosing(self._pipeline.answer(request.query)) as events,
+        ):
+            async for event in events:
+                if isinstance(event, str):
+                    await send(context, pb.GenerateResponse(text=event))
+                else:
+                    await send(context, pb.GenerateResponse(answer=event))
+
+    async def Evaluate(  # type: ignore[override]
+        self, request_iterator: AsyncIterator[pb.EvaluateRequest], context: Context
+    ) -> None:
+        # A query keeps its place until its result is written, which bounds a slow reader's cost.
+        places, writing = asyncio.Semaphore(limits.QUERIES_PER_STREAM), asyncio.Lock()
+
+        async def respond(request: pb.EvaluateRequest) -> None:
+            response = await self._evaluate_one(request)
+            async with writing:
+                await send(context, response)
+            places.release()
+
+        async with asyncio.TaskGroup() as responders:
+            async for request in request_iterator:
+                await places.acquire()
+                responders.create_task(respond(request))
+
+    async def _evaluate_one(self, request: pb.EvaluateRequest) -> pb.EvaluateResponse:
+        try:
+            with counted("Evaluate"):
+                *_, answer = [event async for event in self._pipeline.answer(request.query)]
+                assert isinstance(answer, pb.Answer)
+                return pb.EvaluateResponse(id=request.id, answer=answer)
+        except ServerError as error:
+            failure = pb.Failure(code=grpc.StatusCode[error.code].value[0], message=str(error))
+            return pb.EvaluateResponse(id=request.id, failure=failure)

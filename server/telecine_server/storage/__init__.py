@@ -1,0 +1,1 @@
+"""Byte budgets, shared by the cache's tiers and the uploads."""

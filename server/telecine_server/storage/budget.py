@@ -1,0 +1,49 @@
+"""Decides which entries stay within a byte budget."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+
+class Budget:
+    """Evicts the least recently used entries that are not pinned. For one thread only."""
+
+    def __init__(self, limit: int, on_evict: Callable[[str], None]) -> None:
+        self.limit = limit
+        self.used = 0
+        self._on_evict = on_evict
+        self._sizes: OrderedDict[str, int] = OrderedDict()
+        self._pins: Counter[str] = Counter()
+
+    def admit(self, key: str, size: int) -> bool:
+        """Make room for the entry and count it. If it cannot fit, evict nothing and say so."""
+        if key in self._sizes:
+            self.touch(key)
+            return True
+        if size + sum(self._sizes.get(pinned, 0) for pinned in self._pins) > self.limit:
+            return False
+        while self.used + size > self.limit:
+            victim = next(other for other in self._sizes if other not in self._pins)
+            self.forget(victim)
+            self._on_evict(victim)
+        self._sizes[key] = size
+        self.used += size
+        return True
+
+    def touch(self, key: str) -> None:
+        if key in self._sizes:
+            self._sizes.move_to_end(key)
+
+    def forget(self, key: str) -> None:
+        self.used -= self._sizes.pop(key, 0)
+
+    @contextmanager
+    def pin(self, key: str) -> Iterator[None]:
+        """Keep the entry from eviction, whether it is here already or admitted meanwhile."""
+        self._pins[key] += 1
+        try:
+            yield
+        finally:
+            self._pins[key] -= 1
+            if not self._pins[key]:
+                del self._pins[key]

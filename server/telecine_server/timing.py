@@ -1,0 +1,41 @@
+"""Seconds by stage, for one query's receipt and for the metrics."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from telecine_server import metrics
+
+
+class Stopwatch:
+    def __init__(self) -> None:
+        self.seconds: defaultdict[str, float] = defaultdict(float)
+        self._started = time.perf_counter()
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def add(self, stage: str, seconds: float) -> None:
+        self.seconds[stage] += seconds
+        metrics.STAGE_SECONDS.labels(stage).inc(seconds)
+
+    @contextmanager
+    def stage(self, stage: str) -> Iterator[None]:
+        started = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.add(stage, time.perf_counter() - started)
+
+    @asynccontextmanager
+    async def waiting_for(self, turns: asyncio.Semaphore) -> AsyncIterator[None]:
+        """Hold the semaphore, counting the time to get it as waiting."""
+        with self.stage("wait"):
+            await turns.acquire()
+        try:
+            yield
+        finally:
+            turns.release()
