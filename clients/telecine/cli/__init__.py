@@ -1,0 +1,32 @@
+"""The `telecine` command. Each command imports what it needs when it runs, to start quickly."""
+
+import os
+import sys
+
+import typer
+
+from telecine.cli import ask, demo, evaluate, frames, score, serve
+from telecine.errors import TelecineError
+
+app = typer.Typer(
+    help="Serve video language models over gRPC, and evaluate them.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command()(serve.serve)
+app.command()(ask.ask)
+app.command()(frames.frames)
+app.command()(demo.demo)
+app.add_typer(evaluate.app, name="eval")
+app.add_typer(score.app, name="score")
+
+
+def main() -> None:
+    # gRPC's own log would add lines to errors that are already worded for the user.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        app()
+    except (TelecineError, OSError) as error:
+        sys.exit(f"telecine: {' '.join(str(error).split())}")

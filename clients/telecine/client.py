@@ -1,0 +1,92 @@
+"""The blocking client: AsyncClient on a thread of its own, so it also works inside a notebook."""
+
+import asyncio
+import sys
+import threading
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
+from typing import Any, Self, TypeVar
+
+from telecine.answer import Answer, FramePlan, Result, ServerInfo
+from telecine.async_client import AsyncClient
+from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Part, Query, Video
+
+T = TypeVar("T")
+
+
+class Client:
+    """A connection to one server, which threads may share. The methods are AsyncClient's."""
+
+    def __init__(self, address: str = DEFAULT_SERVER) -> None:
+        async def connect() -> AsyncClient:
+            return AsyncClient(address)
+
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        self._client = self._wait(connect())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        async def finish() -> None:
+            others = asyncio.all_tasks() - {asyncio.current_task()}
+            for task in others:
+                task.cancel()
+            await asyncio.gather(*others, return_exceptions=True)
+            await self._loop.shutdown_asyncgens()
+            await self._client.close()
+
+        if not self._loop.is_closed():
+            self._wait(finish())
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    def info(self) -> ServerInfo:
+        return self._wait(self._client.info())
+
+    def upload(self, file: LocalFile) -> MediaId:
+        return self._wait(self._client.upload(file))
+
+    def plan(self, video: Video) -> FramePlan:
+        return self._wait(self._client.plan(video))
+
+    def ask(
+        self, *parts: Part, choices: Sequence[str] = (), max_tokens: int | None = None
+    ) -> Answer:
+        return self._wait(self._client.ask(*parts, choices=choices, max_tokens=max_tokens))
+
+    def generate(self, query: Query) -> Answer:
+        return self._wait(self._client.generate(query))
+
+    def stream(self, query: Query) -> Generator[str | Answer, None, None]:
+        return self._iterate(self._client.stream(query))
+
+    def evaluate(
+        self, queries: Iterable[Query], concurrency: int = 64
+    ) -> Generator[Result, None, None]:
+        return self._iterate(self._client.evaluate(queries, concurrency))
+
+    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C, this frees the work on the server.
+
+    def _iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+        async def next_item() -> T | None:
+            return await anext(items, None)
+
+        while (item := self._wait(next_item())) is not None:
+            try:
+                yield item
+            except GeneratorExit:
+                if self._loop.is_running() and not sys.is_finalizing():
+                    # Not waited for: the garbage collector may get here on the loop's own thread.
+                    asyncio.run_coroutine_threadsafe(items.aclose(), self._loop)
+                raise

@@ -1,0 +1,1 @@
+"""What `telecine demo` runs on."""

@@ -1,0 +1,44 @@
+"""Runs `telecine serve` as a child process, on free loopback ports."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from telecine.errors import TelecineError
+
+_STOP_SECONDS = 30
+
+
+class LocalServer(NamedTuple):
+    address: str
+    metrics_url: str
+    process: "subprocess.Popen[str]"
+
+
+@contextmanager
+def local_server(
+    model: str, *options: str, env: Mapping[str, str] | None = None
+) -> Iterator[LocalServer]:
+    """Waits until the server is ready. On leaving, it stops with everything that it started."""
+    ports = "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"
+    command = [sys.executable, "-P", "-m", "telecine", "serve", model, *ports, *options]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env=env, process_group=0
+    ) as process:
+        try:
+            assert process.stdout
+            found = (re.match(r"ready: grpc (\S+) metrics (\S+)", line) for line in process.stdout)
+            if not (ready := next(filter(None, found), None)):
+                raise TelecineError("the server did not start; its log above says why")
+            yield LocalServer(ready[1], ready[2], process)
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.communicate(timeout=_STOP_SECONDS)
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)

@@ -1,0 +1,16 @@
+"""Failures that a user can act on."""
+
+
+class TelecineError(Exception):
+    """Its message names the cause."""
+
+
+class RequestError(TelecineError):
+    """A request failed. `code` is the name of its gRPC status, such as "NOT_FOUND"."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(code, message)
+        self.code, self.message = code, message
+
+    def __str__(self) -> str:
+        return self.message

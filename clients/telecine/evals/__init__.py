@@ -1,0 +1,1 @@
+"""Benchmarks, and the runner and run folder that they share."""

@@ -1,0 +1,1 @@
+"""Video-MME (Fu et al., arXiv 2405.21075)."""

@@ -1,0 +1,72 @@
+"""Reads a letter out of a response: as the official scorer does, and as a person would."""
+
+import re
+from collections.abc import Sequence
+
+_OFFICIAL_PREFIXES = (
+    "The best answer is",
+    "The correct answer is",
+    "The answer is",
+    "The answer",
+    "Answer:",
+    "Option:",
+    "The correct answer",
+    "The correct option",
+)
+
+
+def official_letter(response: str) -> str:
+    """The first A to D left after deleting stock phrases, even inside a word. "" if none."""
+    text = response.strip()
+    for prefix in _OFFICIAL_PREFIXES:
+        text = text.replace(prefix, "")
+    return next((character for character in text if character in "ABCD"), "")
+
+
+# A capital on its own, and not the article in "A cat" or a piece of "D.C." or "B-side".
+_LETTER = (
+    r"(?<![A-Za-z0-9'’-])(?<![A-Z]\.)"  # noqa: RUF001
+    r"(A(?! +(?!(?:is|was|and|or|because|since|as|seems|would|best)\b)[A-Za-z0-9])|[B-D])"
+    r"(?![A-Za-z0-9]|['’-]\w|\.[A-Z]\.)"  # noqa: RUF001
+)
+_HEDGE = r"[.)\]]?\s*(?:,|/|or|and)\s*[(\[]?[A-D](?![A-Za-z0-9]| +[a-z])"
+_STATED = re.compile(
+    r"(?i:\banswer\b(?:\s+(?:is|would be|should be|must be))?|"
+    r"\b(?:option|choice)\s*(?:is\b|:))[\s:=\"'(\[{-]*(?i:option\s+)?[(\[]?"
+    rf"(?:{_LETTER}|([a-d])(?=\W*$))({_HEDGE})?"
+)
+_OPENING = re.compile(rf"[(\[\"']?{_LETTER}(?=[.):,\]\"'\n]| +[-–—(]|$)({_HEDGE})?")  # noqa: RUF001
+_RULED_OUT = re.compile(
+    r"(?i:\bnot|n't|\bneither|\bnor)\s+(?i:option\s+)?\(?[A-D]\b|"
+    r"\b[A-D]\)?\s+is\s+(?:not|wrong|incorrect)\b"
+)
+_END_OF_TURN = re.compile(r"<\|\w+\|>")
+
+
+def strict_letter(response: str, options: Sequence[str] = ()) -> str:
+    """The one option that the response commits to, after any thinking. "" if none or several."""
+    text = response.rpartition("</think>")[2].partition("<think>")[0]
+    text = next((turn for turn in _END_OF_TURN.split(text) if turn.strip()), "")
+    text = re.sub(r"[*_`$]|\\boxed", "", text).strip()
+
+    if bare := re.fullmatch(r"\W*([A-Da-d])\W*", text):
+        return bare[1].upper()
+    spelled = [
+        letter
+        for letter, option in zip("ABCD", options, strict=False)
+        if _words(text) == _words(re.sub(r"^[A-D][.)]", "", option))
+    ]
+    if len(spelled) == 1 and text:
+        return spelled[0]
+    if stated := _STATED.findall(text):
+        capital, lower, hedge = stated[-1]  # A later statement corrects an earlier one.
+        return "" if hedge else str(capital or lower).upper()
+    listed = set(re.findall(r"^\(?([A-D])[.)] ", text, re.MULTILINE))
+    if (opening := _OPENING.match(text)) and len(listed) < 2:
+        return "" if opening[2] else opening[1]
+    mentioned = set(re.findall(_LETTER, _RULED_OUT.sub("", text)))
+    return mentioned.pop() if len(mentioned) == 1 else ""
+
+
+def _words(text: str) -> str:
+    return " ".join(text.casefold().split()).rstrip(".")

@@ -1,0 +1,68 @@
+"""The official results file: videos, each with its questions and the model's responses."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
+
+from telecine.errors import TelecineError
+from telecine.evals.files import first_fault, read_text, write_json
+
+DURATIONS = ("short", "medium", "long")
+
+Label = Annotated[str, BeforeValidator(lambda v: v.strip() if isinstance(v, str) else v)]
+Letter = Annotated[Literal["A", "B", "C", "D"], BeforeValidator(lambda v: str(v).strip().upper())]
+Duration = Annotated[
+    Literal["short", "medium", "long"], BeforeValidator(lambda v: str(v).strip().lower())
+]
+
+# A string, which is kept, or a comma before a closing bracket, as in the official template.
+_TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[\]}])')
+
+
+class Question(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    question_id: Label
+    task_type: Label
+    question: str = ""
+    options: list[str] = []
+    answer: Letter
+    response: Annotated[str, BeforeValidator(lambda v: "" if v is None else v)]
+
+
+class VideoResults(BaseModel):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+
+    video_id: Label
+    duration: Duration
+    domain: Label
+    sub_category: Label
+    questions: list[Question]
+
+
+def read_results(path: Path) -> list[VideoResults]:
+    text = _TRAILING_COMMA.sub(lambda found: found[1] or " ", read_text(path))
+    try:
+        videos = TypeAdapter(list[VideoResults]).validate_json(text)
+    except ValidationError as error:
+        raise TelecineError(
+            f"{path} is not a Video-MME results file: {first_fault(error, 'video')}"
+        ) from error
+    check_questions(videos, path)
+    return videos
+
+
+def check_questions(videos: list[VideoResults], source: Path) -> None:
+    ids = Counter((video.video_id, q.question_id) for video in videos for q in video.questions)
+    if not ids:
+        raise TelecineError(f"{source} has no questions")
+    (_, question_id), times = ids.most_common(1)[0]
+    if times > 1:
+        raise TelecineError(f"{source} has question {question_id} {times} times")
+
+
+def write_results(path: Path, videos: list[VideoResults]) -> None:
+    write_json(path, [video.model_dump() for video in videos])

@@ -1,0 +1,137 @@
+"""Converts between the client's types and the protocol's."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import grpc
+
+from telecine.answer import Answer, FramePlan, MediaReceipt, Receipt, ServerInfo
+from telecine.errors import RequestError
+from telecine.query import Image, Part, Query, Source, Video
+from telecine_proto import pb
+
+Media = Mapping[Source, pb.Media]
+
+_MESSAGE_BYTES = 4 * 2**20 - 1024  # gRPC's limit, less room for the request around a query.
+_CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
+
+
+@contextmanager
+def _refusing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        raise RequestError("INVALID_ARGUMENT", f"{what} cannot be sent: {error}") from error
+
+
+def encode_query(query: Query, media: Media) -> pb.Query:
+    if isinstance(query.choices, str) and query.choices:
+        raise RequestError("INVALID_ARGUMENT", "choices takes a list of strings, not one string")
+    with _refusing("the query"):
+        encoded = pb.Query(
+            messages=[
+                pb.Message(
+                    role=pb.Role.Value(f"ROLE_{message.role.upper()}"),
+                    parts=[_encode_part(part, media) for part in message.parts],
+                )
+                for message in query.messages
+            ],
+            max_tokens=query.max_tokens,
+            temperature=query.temperature,
+            seed=query.seed,
+            choices=query.choices,
+            return_prompt_token_ids=query.return_prompt_token_ids,
+        )
+    # Refused here, because gRPC would end the whole stream that the query travels on.
+    if (size := encoded.ByteSize()) > _MESSAGE_BYTES:
+        raise RequestError("INVALID_ARGUMENT", f"the prompt is too long: {size} bytes, over 4 MiB")
+    return encoded
+
+
+def _encode_part(part: Part, media: Media) -> pb.Part:
+    if isinstance(part, Video):
+        return pb.Part(video=encode_video(part, media))
+    if isinstance(part, Image):
+        return pb.Part(image=media[part.source])
+    if isinstance(part, str):
+        return pb.Part(text=part)
+    raise TypeError(f"a part is a str, Image or Video, not a {type(part).__name__}")
+
+
+def encode_video(video: Video, media: Media) -> pb.Video:
+    with _refusing("the frame count"):
+        return pb.Video(media=media[video.source], frame_count=video.frames)  # type: ignore[arg-type]
+
+
+def decode_plan(plan: pb.FramePlan) -> FramePlan:
+    return FramePlan(
+        frame_indices=list(plan.frame_indices),
+        timestamps=list(plan.timestamps),
+        frame_count=plan.frame_count,
+        duration_seconds=plan.duration_seconds,
+        width=plan.width,
+        height=plan.height,
+    )
+
+
+def decode_answer(answer: pb.Answer) -> Answer:
+    receipt = answer.receipt
+    media = [
+        MediaReceipt(
+            media_id=item.media_id,
+            plan=decode_plan(item.plan) if item.HasField("plan") else None,
+            visual_tokens=item.visual_tokens,
+            visual_cache=_last_word(pb.VisualCache.Name(item.visual_cache)),
+            decoder=item.decoder,
+        )
+        for item in receipt.media
+    ]
+    return Answer(
+        text=answer.text,
+        finish_reason=_last_word(pb.FinishReason.Name(answer.finish_reason)),
+        choice_probabilities={
+            each.choice: each.probability for each in answer.choice_probabilities
+        },
+        receipt=Receipt(
+            prompt_tokens=receipt.prompt_tokens,
+            cached_prompt_tokens=receipt.cached_prompt_tokens,
+            generated_tokens=receipt.generated_tokens,
+            media=media,
+            stage_seconds=dict(sorted(receipt.stage_seconds.items())),
+            sampler=receipt.sampler,
+            prompt_token_ids=list(receipt.prompt_token_ids),
+        ),
+    )
+
+
+def _last_word(enum_name: str) -> str:
+    return enum_name.rpartition("_")[2].lower()
+
+
+def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
+    return ServerInfo(
+        version=info.version,
+        model=info.model,
+        model_digest=info.model_digest,
+        engine=info.engine,
+        device=info.device,
+        dtype=info.dtype,
+        max_model_len=info.max_model_len,
+        decoders=list(info.decoders),
+    )
+
+
+def decode_failure(failure: pb.Failure) -> RequestError:
+    return RequestError(_CODE_NAMES.get(failure.code, "UNKNOWN"), failure.message)
+
+
+@contextmanager
+def calling(address: str) -> Iterator[None]:
+    """Raises gRPC's errors as RequestError."""
+    try:
+        yield
+    except grpc.aio.AioRpcError as error:
+        message = error.details() or error.code().name
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            message = f"the server at {address} is unavailable: {message}"
+        raise RequestError(error.code().name, message) from None
