@@ -63,5 +63,6 @@ class ServerInfo:
     engine: str
     device: str
     dtype: str
+    vision_dtype: str
     max_model_len: int
     decoders: list[str]

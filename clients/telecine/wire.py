@@ -116,6 +116,7 @@ def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
         engine=info.engine,
         device=info.device,
         dtype=info.dtype,
+        vision_dtype=info.vision_dtype,
         max_model_len=info.max_model_len,
         decoders=list(info.decoders),
     )

@@ -16,6 +16,7 @@ from telecine_server.engine.select import engine_name, start_engine
 from telecine_server.errors import CannotStart
 from telecine_server.media.store import MediaStore
 from telecine_server.models.family import load_family
+from telecine_server.models.precision import dtype_name
 from telecine_server.models.prompt import PromptBuilder
 from telecine_server.pipeline import Pipeline
 from telecine_server.rpc.service import Service
@@ -27,12 +28,11 @@ from telecine_server.visuals import Visuals
 @asynccontextmanager
 async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = _dtype_name(settings.dtype, device)
     chosen_engine = engine_name(settings.engine)
     _watch_gpu_memory(device)
     media, cache = _open_storage(settings, device)
     async with open_reader(settings.decoder) as reader:
-        family = load_family(settings.model, device, getattr(torch, dtype))
+        family = load_family(settings.model, device, settings.dtype)
         max_model_len = settings.max_model_len or family.context_length
         if max_model_len > family.context_length:
             raise CannotStart(
@@ -44,7 +44,8 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
             model_digest=family.checkpoint.digest(),
             engine=chosen_engine,
             device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-            dtype=dtype,
+            dtype=dtype_name(family.precision.language),
+            vision_dtype=dtype_name(family.precision.vision),
             max_model_len=max_model_len,
             decoders=reader.video_decoders,
         )
@@ -53,15 +54,6 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
         with closing(engine):
             pipeline = Pipeline(media, visuals, prompts, engine, max_model_len)
             yield Service(info, media, pipeline), engine
-
-
-def _dtype_name(asked: str, device: torch.device) -> str:
-    """By default bfloat16, unless the hardware would have to emulate it."""
-    if asked != "auto":
-        return asked
-    if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"
-    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
 def _watch_gpu_memory(device: torch.device) -> None:

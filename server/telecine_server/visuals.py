@@ -116,7 +116,7 @@ class Visuals:
                 "pixel_size": plan.layout.pixel_size,
                 "colour": decoder_class(decoder).colour_route if plan.index else decoder,
                 "pixel_code": [family.pixel_code_version, family.device.type],
-                "dtype": family.dtype,
+                "dtype": family.precision.vision,
                 "vision": family.vision_digest,
             }
         )

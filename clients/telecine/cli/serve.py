@@ -51,7 +51,7 @@ def serve(
         int | None,
         typer.Option(min=2, help="Most tokens in prompt and answer.", show_default="the model's"),
     ] = None,
-    dtype: Annotated[Dtype, typer.Option(help="auto is bfloat16 where native.")] = Dtype.auto,
+    dtype: Annotated[Dtype, typer.Option(help="auto keeps the checkpoint's answers.")] = Dtype.auto,
     device_cache_gb: Annotated[float, _budget("visual tokens on the model's device")] = 1,
     host_cache_gb: Annotated[float, _budget("visual tokens in host memory")] = 4,
     disk_cache_gb: Annotated[float, _budget("visual tokens on disk")] = 20,

@@ -36,7 +36,7 @@ class Group:
 async def common_info(clients: Sequence[AsyncClient]) -> ServerInfo:
     first, *others = [await client.info() for client in clients]
     for client, other in zip(clients[1:], others, strict=True):
-        for name in "model_digest", "dtype", "max_model_len":
+        for name in "model_digest", "dtype", "vision_dtype", "max_model_len":
             if getattr(other, name) != getattr(first, name):
                 raise TelecineError(f"{client.address} and {clients[0].address} differ in {name}")
     return first

@@ -17,7 +17,7 @@ class TransformersEngine(Engine):
     def __init__(self, family: Family) -> None:
         self._device = family.device
         self._model = AutoModelForImageTextToText.from_pretrained(
-            family.checkpoint.folder, dtype=family.dtype, trust_remote_code=False
+            family.checkpoint.folder, dtype=family.precision.language, trust_remote_code=False
         ).to(family.device)
         ends = self._model.generation_config.eos_token_id
         self._end_ids = {family.processor.tokenizer.eos_token_id}
@@ -51,7 +51,7 @@ class TransformersEngine(Engine):
         embed = self._model.get_input_embeddings()
         inputs = embed(torch.tensor([request.token_ids], device=self._device))
         for visual in request.visuals:
-            inputs[0, visual.positions] = visual.embeddings.to(self._device)
+            inputs[0, visual.positions] = visual.embeddings.to(inputs)
         cache = DynamicCache(config=self._model.config)
         random = torch.Generator()
         random.manual_seed(random.seed() if request.seed is None else request.seed)

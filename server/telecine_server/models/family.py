@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoProcessor
 from telecine_server.decode.index import FrameIndex
 from telecine_server.errors import CannotStart
 from telecine_server.models.checkpoint import Checkpoint
+from telecine_server.models.precision import choose_precision
 
 # By the model_type in config.json.
 FAMILIES = {"smolvlm": "telecine_server.models.smolvlm:SmolVLM"}
@@ -38,12 +39,13 @@ class Family(ABC):
     # Names all that decides the visual tokens of given frames, and nothing of the language model.
     vision_digest: str
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
-        self.checkpoint, self.device, self.dtype = checkpoint, device, dtype
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: str) -> None:
+        self.checkpoint, self.device = checkpoint, device
         self.config: Any = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self.processor: Any = AutoProcessor.from_pretrained(
             checkpoint.folder, trust_remote_code=False
         )
+        self.precision = choose_precision(dtype, self.config.dtype, device)
         self.hidden_size: int = self.config.get_text_config().hidden_size
         self.context_length: int = self.config.get_text_config().max_position_embeddings
 
@@ -66,7 +68,7 @@ class Family(ABC):
         """The visual tokens, [tokens, hidden size]."""
 
 
-def load_family(name: str, device: torch.device, dtype: torch.dtype) -> Family:
+def load_family(name: str, device: torch.device, dtype: str) -> Family:
     checkpoint = Checkpoint(name)
     if checkpoint.model_type not in FAMILIES:
         raise CannotStart(

@@ -19,7 +19,7 @@ class SmolVLM(Family):
     placeholders: ClassVar[dict[Kind, str]] = {"image": "<image>", "video": "<video>"}
     pixel_code_version = 1
 
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: str) -> None:
         super().__init__(checkpoint, device, dtype)
         self.visual_token_id = self.processor.image_token_id
         self._images, self._videos = self.processor.image_processor, self.processor.video_processor
@@ -32,7 +32,7 @@ class SmolVLM(Family):
                 module.load_state_dict(checkpoint.weights(f"model.{name}."), assign=True)
             except RuntimeError as error:
                 raise CannotStart(f"{checkpoint.name}'s {name} does not fit its config") from error
-        self._tower.to(dtype).eval()
+        self._tower.to(self.precision.vision).eval()
         parts = self.config.vision_config, self._images, self._videos
         ignored = ("_name_or_path", "transformers_version", "dtype")
         settings = [{k: v for k, v in p.to_dict().items() if k not in ignored} for p in parts]
@@ -85,7 +85,8 @@ class SmolVLM(Family):
         return pixels
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        patches = self._tower["vision_model"](pixels.to(self.device, self.dtype)).last_hidden_state
+        pixels = pixels.to(self.device, self.precision.vision)
+        patches = self._tower["vision_model"](pixels).last_hidden_state
         tokens: torch.Tensor = self._tower["connector"](patches)
         return tokens.flatten(0, 1)
 

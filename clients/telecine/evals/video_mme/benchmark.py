@@ -85,6 +85,7 @@ def _settings(entries: list[Entry], info: ServerInfo, options: Options) -> dict[
         "questions_digest": blake3(questions.encode()).hexdigest(),
         "model_digest": info.model_digest,
         "dtype": info.dtype,
+        "vision_dtype": info.vision_dtype,
         "frames": options.frames,
         "subtitles": options.subtitles,
         "max_tokens": options.max_tokens,

@@ -499,6 +499,7 @@ class GetServerInfoResponse(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     MAX_MODEL_LEN_FIELD_NUMBER: _builtins.int
     DECODERS_FIELD_NUMBER: _builtins.int
+    VISION_DTYPE_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The version of telecine."""
     model: _builtins.str
@@ -510,8 +511,11 @@ class GetServerInfoResponse(_message.Message):
     device: _builtins.str
     """"cpu", or the GPU's name."""
     dtype: _builtins.str
+    """The language model's number format."""
     max_model_len: _builtins.int
     """The most tokens that a prompt and its answer can hold together."""
+    vision_dtype: _builtins.str
+    """The vision tower's number format."""
     @_builtins.property
     def decoders(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The video decoders in use, preferred first."""
@@ -527,10 +531,11 @@ class GetServerInfoResponse(_message.Message):
         dtype: _builtins.str = ...,
         max_model_len: _builtins.int = ...,
         decoders: _abc.Iterable[_builtins.str] | None = ...,
+        vision_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoders", b"decoders", "device", b"device", "dtype", b"dtype", "engine", b"engine", "max_model_len", b"max_model_len", "model", b"model", "model_digest", b"model_digest", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoders", b"decoders", "device", b"device", "dtype", b"dtype", "engine", b"engine", "max_model_len", b"max_model_len", "model", b"model", "model_digest", b"model_digest", "version", b"version", "vision_dtype", b"vision_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

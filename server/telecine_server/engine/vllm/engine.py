@@ -44,7 +44,7 @@ class VllmEngine(Engine):
             config = AsyncEngineArgs(
                 model=str(family.checkpoint.folder),
                 served_model_name=family.checkpoint.name,
-                dtype=family.dtype,
+                dtype=family.precision.language,
                 max_model_len=max_model_len,
                 worker_cls="telecine_server.engine.vllm.worker.TelecineWorker",
                 enable_prefix_caching=True,
