@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from blake3 import blake3
 
@@ -20,26 +21,43 @@ _CHUNK_BYTES = 2**20
 _AT_ONCE = 2
 
 
+class _Version(NamedTuple):
+    """Tells a file from others, and from itself once it has changed."""
+
+    size: int
+    marks: Hashable
+
+    @classmethod
+    def of(cls, file: Path | zipfile.Path) -> "_Version":
+        if isinstance(file, zipfile.Path):
+            entry = file.root.getinfo(file.at)
+            return cls(entry.file_size, (str(file), entry.CRC))
+        stat = file.stat()
+        return cls(stat.st_size, (file, stat.st_ino, stat.st_mtime_ns, stat.st_ctime_ns))
+
+
 class Uploads:
     def __init__(self, stub: "rpc.InferenceServiceAsyncStub") -> None:
         self._stub = stub
         self._turns = asyncio.Semaphore(_AT_ONCE)
-        self._locks = defaultdict[Hashable, asyncio.Lock](asyncio.Lock)
-        self._ids: dict[Hashable, str] = {}
+        self._locks = defaultdict[_Version, asyncio.Lock](asyncio.Lock)
+        self._ids: dict[_Version, str] = {}
 
     async def ensure(self, source: LocalFile, recheck: bool = False) -> MediaId:
         """`recheck` asks again about a file that the server had earlier."""
         with _reading(source):
             file = source if isinstance(source, zipfile.Path) else Path(source).resolve()
-            version = _version(file)
+            version = _Version.of(file)
             async with self._locks[version]:
                 if recheck or version not in self._ids:
                     async with self._turns:
-                        self._ids[version] = await self._deliver(file, self._ids.get(version))
+                        self._ids[version] = await self._deliver(file, version)
         return MediaId(self._ids[version])
 
-    async def _deliver(self, file: Path | zipfile.Path, media_id: str | None) -> str:
-        media_id = media_id or await asyncio.to_thread(_hash, file)
+    async def _deliver(self, file: Path | zipfile.Path, version: _Version) -> str:
+        if not version.size:
+            raise RequestError("INVALID_ARGUMENT", f"{file} is empty")
+        media_id = self._ids.get(version) or await asyncio.to_thread(_hash, file)
         # The path is only a hint, so a name that is not Unicode may go mangled.
         path = str(file).encode(errors="replace").decode() if isinstance(file, Path) else ""
         if (await self._stub.FindMedia(pb.FindMediaRequest(media_id=media_id, path=path))).found:
@@ -49,7 +67,7 @@ class Uploads:
             # A write to a call that the server has refused fails; the call's status says why.
             with file.open("rb") as stream, suppress(asyncio.InvalidStateError):
                 while chunk := await asyncio.to_thread(stream.read, _CHUNK_BYTES):
-                    await call.write(pb.UploadMediaRequest(chunk=chunk))
+                    await call.write(pb.UploadMediaRequest(chunk=chunk, size=version.size))
                 await call.done_writing()
             stored: str = (await call).media_id
         finally:
@@ -57,14 +75,6 @@ class Uploads:
         if stored != media_id:
             raise RequestError("ABORTED", f"{file} changed while it was being uploaded")
         return stored
-
-
-def _version(file: Path | zipfile.Path) -> Hashable:
-    if isinstance(file, zipfile.Path):
-        entry = file.root.getinfo(file.at)
-        return str(file), entry.CRC, entry.file_size
-    stat = file.stat()
-    return file, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
 
 
 def _hash(file: Path | zipfile.Path) -> str:

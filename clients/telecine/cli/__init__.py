@@ -27,6 +27,11 @@ def main() -> None:
     # gRPC's own log would add lines to errors that are already worded for the user.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
-        app()
+        sys.exit(app(standalone_mode=False))
+    except typer.TyperException as error:
+        # Left to itself, typer would put three lines of usage before the cause.
+        message = error.format_message()
+        print(message if message.startswith("Usage:") else f"telecine: {message}", file=sys.stderr)
+        sys.exit(2)
     except (TelecineError, OSError) as error:
         sys.exit(f"telecine: {' '.join(str(error).split())}")

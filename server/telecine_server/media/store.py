@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -27,9 +27,13 @@ class MediaStore:
         self._hashes = Memo[str](_REMEMBERED_HASHES)
         self._in_place: dict[str, MediaFile] = {}
 
-    async def upload(self, chunks: AsyncIterable[bytes]) -> str:
-        limit = self._uploads.budget.limit
-        hasher, size = blake3(), 0
+    async def upload(self, requests: AsyncIterator[pb.UploadMediaRequest]) -> str:
+        request = await anext(requests, None)
+        if not request or not (size := request.size):
+            raise InvalidRequest("the file is empty, or the first message does not give its size")
+        if size > (limit := self._uploads.budget.limit):
+            raise OverLimit(f"the file's {size} bytes are over the upload budget of {limit}")
+        hasher, received = blake3(), 0
 
         def append(file: BinaryIO, chunk: bytes) -> None:
             file.write(chunk)
@@ -38,13 +42,12 @@ class MediaStore:
         try:
             with self._uploads.draft() as draft:
                 with draft.open("wb") as file:
-                    async for chunk in chunks:
-                        size += len(chunk)
-                        if size > limit:
-                            raise OverLimit(f"the file is over the upload budget of {limit} bytes")
-                        await asyncio.to_thread(append, file, chunk)
-                if not size:
-                    raise InvalidRequest("the file is empty")
+                    while request and (received := received + len(request.chunk)) <= size:
+                        await asyncio.to_thread(append, file, request.chunk)
+                        request = await anext(requests, None)
+                # A cancelled stream ends just as a finished one does.
+                if received != size:
+                    raise InvalidRequest(f"the upload has {received} bytes, not the stated {size}")
                 if not self._uploads.publish(draft, hasher.hexdigest()):
                     raise OverLimit("the upload budget is taken up by files in use; try again")
         except OSError as error:

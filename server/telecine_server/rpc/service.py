@@ -36,8 +36,7 @@ class Service(rpc.InferenceServiceServicer):
         self, request_iterator: AsyncIterator[pb.UploadMediaRequest], context: Context
     ) -> pb.UploadMediaResponse:
         async with call("UploadMedia", context):
-            chunks = (request.chunk async for request in request_iterator)
-            return pb.UploadMediaResponse(media_id=await self._media.upload(chunks))
+            return pb.UploadMediaResponse(media_id=await self._media.upload(request_iterator))
 
     async def PlanFrames(
         self, request: pb.PlanFramesRequest, context: Context

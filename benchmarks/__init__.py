@@ -1,0 +1,1 @@
+"""Speed against peers. Each module is run as `python -m benchmarks.NAME`."""

@@ -1,0 +1,180 @@
+import json
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pyarrow.parquet
+import pytest
+
+from telecine.demo.clips import write_dataset
+from tests.support.servers import assert_refused, eventually, telecine
+
+TABLE = "videomme/test-00000-of-00001.parquet"
+
+
+@pytest.fixture(scope="session")
+def made(tmp_path_factory):
+    write_dataset(folder := tmp_path_factory.mktemp("data"))
+    return folder
+
+
+@pytest.fixture
+def data(made, tmp_path):
+    return shutil.copytree(made, tmp_path / "data")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+def arguments(server, data, run, *options):
+    common = "--server", server.address, "--frames", 4, "--subtitles", "both", "--max-tokens", 3
+    return "eval", "video-mme", data, "--out", run, *common, *options
+
+
+def evaluate(*parameters):
+    return telecine(*arguments(*parameters))
+
+
+def outcome(run):
+    return {path.name: json.loads(path.read_text()) for path in run.glob("results.*.json")}
+
+
+def records(run):
+    return [json.loads(line) for line in (run / "answers.jsonl").read_text().splitlines()]
+
+
+@pytest.fixture(scope="session")
+def undisturbed(tiny_server, made, tmp_path_factory):
+    run = tmp_path_factory.mktemp("run")
+    growth, finished = tiny_server.watch(), evaluate(tiny_server, made, run)
+    assert finished.returncode == 0, finished.stderr
+    assert growth("telecine_decodes_total") == 4
+    return run, finished
+
+
+def test_it_writes_official_results_and_a_summary(undisturbed):
+    run, finished = undisturbed
+    summary = json.loads((run / "summary.json").read_text())
+    for condition in "without_subtitles", "with_subtitles":
+        path = run / f"results.{condition}.json"
+        video, *_ = json.loads(path.read_text())
+        assert list(video) == ["video_id", "duration", "domain", "sub_category", "questions"]
+        fields = "question_id", "task_type", "question", "options", "answer", "response"
+        assert [tuple(question) for question in video["questions"]] == [fields] * 3
+        scored = json.loads(telecine("score", "video-mme", path, "--json").stdout)
+        assert scored == summary["accuracy"][condition]
+        assert scored["overall"]["total"] == 12
+    speed = summary["throughput"]
+    assert speed["questions_per_second"] * speed["seconds"] == pytest.approx(24)
+    assert speed["video_hours_per_second"] * speed["seconds"] == pytest.approx(46 / 3600)
+    assert speed["visual_cache"] == {"miss": 4, "device": 20, "host": 0, "disk": 0}
+    assert {"decode", "encode", "prefill"} <= set(speed["stage_seconds"])
+    assert "24/24" in finished.stderr
+    for heading in "with subtitles", "By task type", "Questions/s", "p99", "Seconds by stage":
+        assert heading in finished.stdout
+
+
+def test_subtitles_lengthen_only_their_own_prompts(undisturbed):
+    tokens = {r["id"]: r["answer"]["receipt"]["prompt_tokens"] for r in records(undisturbed[0])}
+    assert tokens["with_subtitles/001/001-1"] > tokens["without_subtitles/001/001-1"] + 15
+
+
+def test_the_archives_as_downloaded(tiny_server, undisturbed, data, run):
+    for archive, pattern in [
+        ("videos_chunked_01.zip", "data/demo-[12].mp4"),
+        ("videos_chunked_02.zip", "data/demo-[34].mp4"),
+        ("subtitle.zip", "subtitle/*"),
+    ]:
+        with zipfile.ZipFile(data / archive, "w", zipfile.ZIP_DEFLATED) as packed:
+            for path in list(data.glob(pattern)):
+                packed.write(path, path.relative_to(data))
+                path.unlink()
+    for upload in (tiny_server.cache / "uploads-v1").iterdir():
+        upload.unlink()
+    assert evaluate(tiny_server, data, run).returncode == 0
+    assert outcome(run) == outcome(undisturbed[0])
+
+
+def test_other_layouts_and_names(tiny_server, undisturbed, data, run):
+    (data / "data").rename(data / "video")
+    (data / "video/demo-1.mp4").rename(data / "video/-demo.MP4")
+    (data / "subtitle/demo-1.srt").rename(data / "subtitle/-demo.SRT")
+    rows = pyarrow.parquet.read_table(data / TABLE).to_pylist()
+    rows = [row | {"videoID": row["videoID"].replace("demo-1", "-demo")} for row in rows]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data / TABLE)
+    assert evaluate(tiny_server, data, run, "--server", tiny_server.address).returncode == 0
+    assert outcome(run) == outcome(undisturbed[0])
+
+
+def test_a_video_with_no_subtitles_gets_the_plain_prompt(tiny_server, data, run):
+    (data / "subtitle/demo-1.srt").unlink()
+    assert evaluate(tiny_server, data, run).returncode == 0
+    tokens = {r["id"]: r["answer"]["receipt"]["prompt_tokens"] for r in records(run)}
+    assert tokens["with_subtitles/001/001-1"] == tokens["without_subtitles/001/001-1"]
+
+
+def test_a_killed_run_resumes_and_repeats_nothing(tiny_server, undisturbed, data, run):
+    command = arguments(tiny_server, data, run, "--videos-at-once", 1)
+    journal = run / "answers.jsonl"
+    with subprocess.Popen([sys.executable, "-m", "telecine", *map(str, command)]) as first:
+        eventually(lambda: journal.exists() and journal.stat().st_size)
+        first.kill()
+    kept = len(records(run))
+    assert 0 < kept < 24
+    with journal.open("a") as file:
+        file.write('{"id": "a line cut sh')
+    assert telecine(*command).returncode == 0
+    assert [record["sitting"] for record in records(run)] == [1] * kept + [2] * (24 - kept)
+    assert outcome(run) == outcome(undisturbed[0])
+
+    summary, growth = (run / "summary.json").read_text(), tiny_server.watch()
+    assert telecine(*command).returncode == 0
+    assert growth("telecine_requests_total", method="Evaluate") == 0
+    assert (run / "summary.json").read_text() == summary
+
+
+def test_a_bad_video_fails_its_own_questions_until_it_is_mended(
+    tiny_server, undisturbed, made, data, run
+):
+    (data / "data/demo-2.mp4").write_text("not a video")
+    finished = evaluate(tiny_server, data, run)
+    assert "6 questions failed" in finished.stdout
+    assert "not a readable video" in finished.stdout
+    summary = json.loads((run / "summary.json").read_text())
+    assert len(summary["failures"]) == 6
+    assert summary["accuracy"]["with_subtitles"]["strict"]["overall"]["total"] == 12
+
+    shutil.copy(made / "data/demo-2.mp4", data / "data")
+    assert "failed" not in evaluate(tiny_server, data, run).stdout
+    assert outcome(run) == outcome(undisturbed[0])
+
+
+def test_resuming_with_other_settings_is_refused(tiny_server, undisturbed, made):
+    run, before = undisturbed[0], outcome(undisturbed[0])
+    assert_refused(evaluate(tiny_server, made, run, "--frames", 2), "frames was 4, and is now 2")
+    assert outcome(run) == before
+
+
+def drop_column(data):
+    table = pyarrow.parquet.read_table(data / TABLE)
+    pyarrow.parquet.write_table(table.drop_columns("answer"), data / TABLE)
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (lambda data: (data / "data/demo-3.mp4").unlink(), "lacks 1 of 4 videos: demo-3.mp4"),
+        (lambda data: shutil.rmtree(data / "subtitle"), "has no subtitles"),
+        (lambda data: (data / TABLE).unlink(), "one question table"),
+        (lambda data: (data / TABLE).write_text("version https"), "not a readable Parquet"),
+        (lambda data: (data / "subtitle.zip").write_text("PK"), "damaged or incomplete"),
+        (drop_column, "no column answer"),
+    ],
+)
+def test_a_faulty_data_set_is_named_before_any_work(tiny_server, data, run, spoil, cause):
+    spoil(data)
+    assert_refused(evaluate(tiny_server, data, run), cause)
+    assert not run.exists()

@@ -1,0 +1,27 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    # Triton reads this when a kernel is defined, and the servers under test inherit it.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+pytest_plugins = ["tests.support.servers"]
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not (folder := os.environ.get("TELECINE_TEST_DATA")):
+        pytest.skip("TELECINE_TEST_DATA is not set")
+    return Path(folder)

@@ -1,0 +1,114 @@
+import asyncio
+
+import pytest
+import torch
+
+from telecine_server.cache.tiers import DiskTier, MemoryTier
+from telecine_server.cache.visual_cache import VisualCache
+from telecine_server.timing import Stopwatch
+
+ENTRY_BYTES = 2000
+
+
+def tokens_of(key):
+    return torch.full((100, 10), ord(key), dtype=torch.bfloat16)
+
+
+def new_cache(folder):
+    """Room for one entry on the device, two on the host and three on disk."""
+    cpu = torch.device("cpu")
+    memory = MemoryTier("device", cpu, ENTRY_BYTES), MemoryTier("host", cpu, 2 * ENTRY_BYTES)
+    return VisualCache([*memory, DiskTier(folder, int(3.5 * ENTRY_BYTES))])
+
+
+def hold(cache, key, make=None):
+    async def at_once():
+        return tokens_of(key)
+
+    return cache.hold(key, make or at_once, Stopwatch())
+
+
+async def source_of(cache, key, make=None):
+    async with hold(cache, key, make) as entry:
+        assert torch.equal(entry.tokens, tokens_of(key))
+        return entry.source
+
+
+async def test_an_entry_falls_through_the_tiers_and_is_raised_by_use(tmp_path):
+    cache = new_cache(tmp_path)
+    sources = [await source_of(cache, key) for key in "aabaacbbdea"]
+    assert " ".join(sources) == "miss device miss host device miss disk device miss miss miss"
+
+
+async def test_an_entry_in_use_is_not_evicted(tmp_path):
+    cache = new_cache(tmp_path)
+    async with hold(cache, "a"):
+        for key in "bcde":
+            await source_of(cache, key)
+    assert await source_of(cache, "a") == "device"
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:50], lambda data: data[:-1] + b"\1", lambda data: b""]
+)
+async def test_a_damaged_file_is_a_miss_and_is_written_again(tmp_path, damage):
+    await source_of(new_cache(tmp_path), "a")
+    (path,) = tmp_path.glob("tokens-v1/*")
+    path.write_bytes(damage(path.read_bytes()))
+    assert await source_of(new_cache(tmp_path), "a") == "miss"
+    assert await source_of(new_cache(tmp_path), "a") == "disk"
+
+
+class Maker:
+    def __init__(self):
+        self.calls, self.cancelled, self.started = 0, False, asyncio.Event()
+        self.outcome = asyncio.get_running_loop().create_future()
+
+    async def __call__(self):
+        self.calls += 1
+        self.started.set()
+        try:
+            return await self.outcome
+        except asyncio.CancelledError:
+            self.cancelled = True
+            raise
+
+
+async def waiting_on(cache, count):
+    maker = Maker()
+    tasks = [asyncio.create_task(source_of(cache, "a", maker)) for _ in range(count)]
+    await maker.started.wait()
+    return maker, tasks
+
+
+async def test_concurrent_queries_share_one_making(tmp_path):
+    maker, tasks = await waiting_on(new_cache(tmp_path), 6)
+    maker.outcome.set_result(tokens_of("a"))
+    assert await asyncio.gather(*tasks) == ["miss"] + ["device"] * 5
+    assert maker.calls == 1
+
+
+async def test_the_making_outlives_the_query_that_started_it(tmp_path):
+    maker, (first, second) = await waiting_on(new_cache(tmp_path), 2)
+    first.cancel()
+    await asyncio.gather(first, return_exceptions=True)
+    maker.outcome.set_result(tokens_of("a"))
+    assert await second == "device"
+
+
+async def test_the_making_stops_when_no_query_wants_it(tmp_path):
+    cache = new_cache(tmp_path)
+    maker, tasks = await waiting_on(cache, 2)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+    assert await source_of(cache, "a") == "miss"
+    assert maker.cancelled
+
+
+async def test_a_failure_reaches_every_query_and_is_not_kept(tmp_path):
+    cache = new_cache(tmp_path)
+    maker, tasks = await waiting_on(cache, 3)
+    maker.outcome.set_exception(failure := ValueError())
+    assert await asyncio.gather(*tasks, return_exceptions=True) == [failure] * 3
+    assert await source_of(cache, "a") == "miss"

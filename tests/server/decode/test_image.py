@@ -1,0 +1,38 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+from transformers.image_utils import load_image
+
+from telecine_server.decode.image import image_size, read_image
+from telecine_server.errors import InvalidRequest
+from tests.support.media import ball
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("a.jpg", "RGB"), ("a.jpg", "CMYK"), ("a.png", "RGBA"), ("a.webp", "RGB"), ("a.tiff", "L")],
+)
+def test_images_are_read_as_transformers_reads_them(tmp_path, name, mode, orientation):
+    path, exif = str(tmp_path / name), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    ball("red", x=90).convert(mode).save(path, exif=exif)
+    expected = load_image(Image.open(io.BytesIO((tmp_path / name).read_bytes())))
+    assert image_size(path) == expected.size
+    assert np.array_equal(read_image(path), np.asarray(expected))
+
+
+def test_16_bit_grey_keeps_its_shades(tmp_path):
+    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(tmp_path / "a.png")
+    assert read_image(str(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize(("kept", "cause"), [(0, "not an image"), (1500, "damaged")])
+def test_an_image_cut_short(tmp_path, kept, cause):
+    path = tmp_path / "a.jpg"
+    ball("red").save(path)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InvalidRequest, match=cause):
+        read_image(str(path))

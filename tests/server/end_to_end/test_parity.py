@@ -1,0 +1,180 @@
+"""The server gives the model's own answers: those of its processor and plain transformers."""
+
+import itertools
+import os
+from pathlib import Path
+
+import pytest
+
+from telecine import Image, Message, Query, Video
+from tests.support.media import ball, ball_clip, clip
+from tests.support.plain_transformers import reference_answers
+from tests.support.servers import serving
+from tests.support.tiny_model import REAL_MODEL
+
+# A model that is sure gives the same probabilities whatever its input, so this leaves it in doubt.
+QUESTION = "What is shown?\nA. A person\nB. An animal\nC. A building\nD. A toy\nThe best answer is:"
+LETTERS = list("ABCD")
+TOLERANCE = 0.05
+
+_seeds = itertools.count(1000)
+
+
+def query(*parts, **options):
+    options = options or {"choices": LETTERS}
+    return Query([Message(parts)], return_prompt_token_ids=True, **options)
+
+
+def references(queries):
+    def content(part):
+        if isinstance(part, str):
+            return {"type": "text", "text": part}
+        return {"type": type(part).__name__.lower(), "path": part.source}
+
+    cases = [
+        {
+            "messages": [
+                {"role": message.role, "content": [content(part) for part in message.parts]}
+                for message in each.messages
+            ],
+            "choices": each.choices,
+            "max_tokens": each.max_tokens,
+        }
+        for each in queries.values()
+    ]
+    answers = reference_answers(REAL_MODEL, cases)
+    return dict(zip(queries, zip(queries.values(), answers, strict=True), strict=True))
+
+
+def assert_parity(client, query, expected):
+    answer = client.generate(query)
+    assert answer.receipt.prompt_token_ids == expected["token_ids"]
+    if query.choices:
+        assert answer.choice_probabilities == pytest.approx(
+            expected["probabilities"], abs=TOLERANCE
+        )
+        assert answer.choice_probabilities[answer.text] == max(answer.choice_probabilities.values())
+    else:
+        assert answer.text == expected["text"]
+    return answer
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("parity")
+    video = Video(ball_clip(folder / "ball.mp4", "orange"))
+    for colour in "red", "blue":
+        ball(colour, size=(800, 190)).save(folder / f"{colour}.png")
+    red, blue = Image(folder / "red.png"), Image(folder / "blue.png")
+    turns = [
+        Message("Be brief.", "system"),
+        Message([video, "What is the shape?"]),
+        Message("A circle.", "assistant"),
+        Message("And its color?"),
+    ]
+    return references(
+        {
+            "video": query(video, QUESTION),
+            "other video": query(Video(clip(folder / "texture.mp4", 30)), QUESTION),
+            "tiers": query(Video(ball_clip(folder / "tiers.mp4", "purple")), QUESTION),
+            "digits": query(video, "How many circles are there?", choices=["1", "2", "3", "One"]),
+            "written": query(video, "What color is the circle?", max_tokens=12),
+            "text": query("What is the capital of France?", max_tokens=12),
+            "image": query(red, QUESTION),
+            "images": query("First", red, "then", blue, "Last color?", choices=["Red", "Blue"]),
+            "turns": Query(turns, choices=["Orange", "Yellow"], return_prompt_token_ids=True),
+        }
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["video", "other video", "digits", "written", "text", "image", "images", "turns"]
+)
+def test_each_kind_of_request(server, cases, name):
+    assert_parity(server.client, *cases[name])
+
+
+def test_the_tolerance_tells_videos_apart(cases):
+    one, other = (cases[name][1]["probabilities"] for name in ("video", "other video"))
+    assert one != pytest.approx(other, abs=TOLERANCE)
+
+
+def test_cold_and_from_each_tier(server, cases, tmp_path):
+    def source():
+        return assert_parity(server.client, *cases["tiers"]).receipt.media[0].visual_cache
+
+    def crowd_out(tier):
+        """Asks about new videos until more than all that the tier held has been evicted."""
+        growth, held = server.watch(), server.metric("telecine_cache_bytes", tier=tier)
+        while growth("telecine_cache_bytes", tier="disk") < held + 1:
+            video = Video(clip(tmp_path / "filler.mp4", 30, seed=next(_seeds)))
+            server.client.ask(video, "?", max_tokens=1)
+        assert growth("telecine_cache_evictions_total", tier=tier)
+
+    assert [source(), source()] == ["miss", "device"]
+    crowd_out("device")
+    assert source() == "host"
+    crowd_out("host")
+    assert source() == "disk"
+
+
+def test_the_kernel_answers_choices_inside_vllm(vllm_server, cases):
+    growth = vllm_server.watch()
+    assert assert_parity(vllm_server.client, *cases["video"]).receipt.sampler == "triton"
+    assert growth("telecine_sampled_tokens_total", sampler="triton") == 1
+    assert growth("telecine_sampled_tokens_total", sampler="vllm") == 0
+
+
+def test_choices_are_right_in_a_batch_with_written_answers(vllm_server, cases):
+    writing = vllm_server.client.stream(query("Count from 1 to 500: 1, 2, 3,", max_tokens=500))
+    next(writing)
+    answers = [assert_parity(vllm_server.client, *cases[name]) for name in ("video", "image")]
+    writing.close()
+    assert "vllm" in {answer.receipt.sampler for answer in answers}
+
+
+def test_without_triton_vllm_gives_the_same_answer(vllm_server, cases, tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "VLLM_USE_V2_MODEL_RUNNER": "0"}
+    with serving(REAL_MODEL, "auto", tmp_path, env=env) as plain:
+        for name in "video", "digits":
+            answer = assert_parity(plain.client, *cases[name])
+            assert answer.receipt.sampler == "vllm"
+            ours = vllm_server.client.generate(cases[name][0]).choice_probabilities
+            assert answer.choice_probabilities == pytest.approx(ours, abs=0.005)
+
+
+@pytest.fixture(scope="session")
+def long_case(tmp_path_factory):
+    real = Path(os.environ.get("TELECINE_TEST_DATA", ""), "videos")
+    path = real / "intel_one-by-one-person-detection.mp4"
+    if not path.exists():
+        path = clip(tmp_path_factory.mktemp("long") / "long.mp4", 800)
+    return references({"long": query(Video(path), QUESTION)})["long"]
+
+
+@pytest.mark.parametrize("engine", ["vllm", pytest.param("transformers", marks=pytest.mark.full)])
+def test_the_models_full_64_frames(request, long_case, engine):
+    answer = assert_parity(request.getfixturevalue(f"{engine}_server").client, *long_case)
+    assert len(answer.receipt.media[0].plan.frame_indices) == 64
+    assert answer.receipt.sampler == {"vllm": "triton"}.get(engine, engine)
+
+
+SHORT_REAL_VIDEOS = ["intel_book.mkv", "media3_sample_edit_list.mp4"]
+OTHER_REAL_VIDEOS = [
+    "imageio_cockatoo.mp4",
+    "media3_bbb_642x642_768kbps_30fps_vp9.webm",
+    "media3_hdr10-av1.mp4",
+    "media3_mv_with_2_top_shots.mp4",
+    "media3_sample_fragmented.mp4",
+    "torchcodec_nasa_13013.mp4",
+]
+
+
+@pytest.mark.parametrize(
+    "names", [SHORT_REAL_VIDEOS, pytest.param(OTHER_REAL_VIDEOS, marks=pytest.mark.full)]
+)
+def test_real_videos(vllm_server, transformers_server, real_data, names):
+    queries = {name: query(Video(real_data / "videos" / name), QUESTION) for name in names}
+    for case in references(queries).values():
+        for server in vllm_server, transformers_server:
+            assert_parity(server.client, *case)

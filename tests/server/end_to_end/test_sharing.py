@@ -1,0 +1,56 @@
+"""Each piece of work is done once."""
+
+import pytest
+
+from telecine import Message, Query, Video
+from tests.support.media import clip
+from tests.support.servers import serving
+from tests.support.tiny_model import REAL_MODEL
+
+
+def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(tmp_path):
+    video = Video(clip(tmp_path / "clip.mp4"), frames=6)
+    things = "a cat", "a dog", "a car", "a tree", "water", "color"
+    queries = [Query([Message([video, f"Is there {x}?"])], choices=["Yes", "No"]) for x in things]
+
+    def ask(server):
+        results = sorted(server.client.evaluate(queries), key=lambda result: result.index)
+        answers = [result.answer for result in results]
+        prompt = server.metric("vllm:prompt_tokens_total")
+        prefilled = prompt - server.metric("vllm:prompt_tokens_cached_total")
+        # One whole prompt, and for the others their own text and the end of the video's last block.
+        assert prefilled <= answers[0].receipt.prompt_tokens + 5 * (16 + 32) < prompt / 3
+        assert server.metric("telecine_tokens_total", kind="cached_prompt") == prompt - prefilled
+        return answers
+
+    with serving(REAL_MODEL, "vllm", tmp_path) as server:
+        cold = ask(server)
+        assert server.metric("telecine_decodes_total") == 1
+        assert server.metric("telecine_encodes_total") == 1
+        assert server.metric("telecine_frames_used_total") == 6
+        assert server.metric("telecine_requests_total", method="UploadMedia") == 1
+        assert sum(answer.receipt.media[0].visual_cache == "miss" for answer in cold) == 1
+    assert server.process.returncode == 0
+
+    with serving(REAL_MODEL, "vllm", tmp_path) as server:
+        warm = ask(server)
+        for name in "decodes", "encodes", "frames_decoded", "uploaded_bytes":
+            assert server.metric(f"telecine_{name}_total") == 0
+        assert server.metric("telecine_cache_hits_total", tier="disk") >= 1
+    for before, after in zip(cold, warm, strict=True):
+        assert after.choice_probabilities == pytest.approx(before.choice_probabilities, abs=0.005)
+
+
+def test_other_frames_of_the_same_video_are_other_tokens(tiny_server, tmp_path):
+    path = clip(tmp_path / "clip.mp4", seed=11)
+    answers = [tiny_server.client.ask(Video(path, n), "?", max_tokens=1) for n in (2, 3, 2)]
+    assert [a.receipt.media[0].visual_cache for a in answers] == ["miss", "miss", "device"]
+
+
+def test_planning_decodes_nothing_and_gives_the_frames_that_are_used(tiny_server, tmp_path):
+    video, growth = Video(clip(tmp_path / "clip.mp4", seed=12)), tiny_server.watch()
+    plan = tiny_server.client.plan(video)
+    assert growth("telecine_frames_decoded_total") == 0
+    assert (plan.frame_count, plan.duration_seconds, plan.width, plan.height) == (60, 6, 192, 160)
+    assert plan.timestamps == [index / 10 for index in plan.frame_indices]
+    assert tiny_server.client.ask(video, "?", max_tokens=1).receipt.media[0].plan == plan

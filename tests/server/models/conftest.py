@@ -1,0 +1,9 @@
+import pytest
+import torch
+
+from telecine_server.models.family import load_family
+
+
+@pytest.fixture(scope="session")
+def family(tiny_model):
+    return load_family(str(tiny_model), torch.device("cpu"), "float32")
