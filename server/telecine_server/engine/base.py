@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ClassVar
 
 import numpy as np
@@ -46,6 +46,14 @@ class Engine(ABC):
     @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         """Closing the generator frees the request's work."""
+
+    async def warm_up(self, visual_token_id: int, hidden_size: int) -> None:
+        """Pay for lazy imports and compilation now, and not in the first user's request."""
+        visual = VisualInput("warm-up", torch.zeros(1, hidden_size), np.zeros(1, np.intp))
+        request = EngineRequest([visual_token_id], [visual], max_tokens=1)
+        for each in request, replace(request, scored_tokens=[0, 1], only_scored=True):
+            async for _ in self.generate(each):
+                pass
 
     @property
     def alive(self) -> bool:

@@ -14,10 +14,11 @@ def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(tmp_path)
     queries = [Query([Message([video, f"Is there {x}?"])], choices=["Yes", "No"]) for x in things]
 
     def ask(server):
+        growth = server.watch()
         results = sorted(server.client.evaluate(queries), key=lambda result: result.index)
         answers = [result.answer for result in results]
-        prompt = server.metric("vllm:prompt_tokens_total")
-        prefilled = prompt - server.metric("vllm:prompt_tokens_cached_total")
+        prompt = growth("vllm:prompt_tokens_total")
+        prefilled = prompt - growth("vllm:prompt_tokens_cached_total")
         # One whole prompt, and for the others their own text and the end of the video's last block.
         assert prefilled <= answers[0].receipt.prompt_tokens + 5 * (16 + 32) < prompt / 3
         assert server.metric("telecine_tokens_total", kind="cached_prompt") == prompt - prefilled

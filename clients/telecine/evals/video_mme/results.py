@@ -5,14 +5,21 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    TypeAdapter,
+    ValidationError,
+)
 
 from telecine.errors import TelecineError
 from telecine.evals.files import first_fault, read_text, write_json
 
 DURATIONS = ("short", "medium", "long")
 
-Label = Annotated[str, BeforeValidator(lambda v: v.strip() if isinstance(v, str) else v)]
+Label = Annotated[str, AfterValidator(lambda text: " ".join(text.split()))]
 Letter = Annotated[Literal["A", "B", "C", "D"], BeforeValidator(lambda v: str(v).strip().upper())]
 Duration = Annotated[
     Literal["short", "medium", "long"], BeforeValidator(lambda v: str(v).strip().lower())

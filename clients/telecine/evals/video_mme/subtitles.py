@@ -21,7 +21,7 @@ def read_cues(file: File) -> list[Cue]:
     events = pysubs2.SSAFile.from_string(text, format_="srt")
     if not events and text.strip():
         raise TelecineError(f"{file} is not in SRT format: it has no timed cues")
-    return [Cue(each.start, each.end, each.plaintext.replace("\n", " ").strip()) for each in events]
+    return [Cue(each.start, each.end, " ".join(each.plaintext.split())) for each in events]
 
 
 def lines_at(cues: Sequence[Cue], timestamps: Sequence[float]) -> list[str]:
