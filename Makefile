@@ -5,6 +5,7 @@ PLATFORM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(PLATFORM)
 PROTO_OUT ?= proto
+DECODERS := --extra dali --extra decord
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 
@@ -52,6 +53,6 @@ proto:
 
 lock: | $(BIN)/uv
 	$(LOCK) --group bootstrap -o requirements/uv.txt
-	$(LOCK) pyproject.toml --extra vllm --group dev -o requirements/cuda.txt
-	$(LOCK) pyproject.toml --extra server --group dev --group cpu \
+	$(LOCK) pyproject.toml --extra vllm $(DECODERS) --group dev -o requirements/cuda.txt
+	$(LOCK) pyproject.toml $(DECODERS) --group dev --group cpu \
 		--override requirements/overrides.txt -o requirements/cpu.txt
