@@ -33,11 +33,30 @@ class Image:
     source: Source
 
 
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How to pick a video's frames. Times are in seconds after its first frame."""
+
+    fps: float | None = None
+    rule: str = "even"
+    """How a frame count is spread: "even", or "video-mme" for that benchmark's official rule."""
+    times: Sequence[float] = ()
+    start: float = 0.0
+    end: float | None = None
+    max_pixels: int | None = None
+    """A larger frame is shrunk to this many pixels before the model's own resizing."""
+    keyframes: bool = False
+    """Take the nearest keyframes, which is faster and changes what the model sees."""
+    square_pixels: bool = False
+
+
 @dataclass(frozen=True)
-class Video:
+class Video(Sampling):
+    """With no `frames`, `fps` or `times`, the model's own processor picks the frames."""
+
     source: Source
     frames: int | None = None
-    """How many frames to spread evenly. By default, the model's own processor picks them."""
+    """How many frames to take; with `fps`, at most."""
 
 
 Part: TypeAlias = str | Image | Video

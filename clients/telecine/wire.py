@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import grpc
 
@@ -59,8 +60,27 @@ def _encode_part(part: Part, media: Media) -> pb.Part:
 
 
 def encode_video(video: Video, media: Media) -> pb.Video:
-    with _refusing("the frame count"):
-        return pb.Video(media=media[video.source], frame_count=video.frames)  # type: ignore[arg-type]
+    with _refusing("the video's sampling"):
+        return pb.Video(media=media[video.source], **sampling_fields(video))
+
+
+def sampling_fields(video: Video) -> dict[str, Any]:
+    """By their names in the protocol."""
+    if video.rule not in ("even", "video-mme"):
+        raise ValueError(f"the rule is even or video-mme, not {video.rule!r}")
+    if video.rule != "even" and (video.frames is None or video.fps is not None):
+        raise RequestError("INVALID_ARGUMENT", "the video-mme rule needs frames, and no fps")
+    return {
+        "frame_count": video.frames,
+        "fps": video.fps,
+        "segment_middles": video.rule == "video-mme",
+        "times": video.times,
+        "start": video.start,
+        "end": video.end,
+        "max_pixels": video.max_pixels,
+        "snap_to_keyframes": video.keyframes,
+        "square_pixels": video.square_pixels,
+    }
 
 
 def decode_plan(plan: pb.FramePlan) -> FramePlan:

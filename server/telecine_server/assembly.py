@@ -11,6 +11,7 @@ from telecine_server import metrics
 from telecine_server.cache.tiers import DiskTier, MemoryTier
 from telecine_server.cache.visual_cache import VisualCache
 from telecine_server.decode.startup import open_reader
+from telecine_server.encoder import runs_kernels
 from telecine_server.engine.base import Engine
 from telecine_server.engine.select import engine_name, start_engine
 from telecine_server.errors import CannotStart
@@ -31,7 +32,7 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
     chosen_engine = engine_name(settings.engine)
     _watch_gpu_memory(device)
     media, cache = _open_storage(settings, device)
-    async with open_reader(settings.decoder) as reader:
+    async with open_reader(settings.decoder, runs_kernels(device), device.type == "cuda") as reader:
         family = load_family(settings.model, device, settings.dtype)
         max_model_len = settings.max_model_len or family.context_length
         if max_model_len > family.context_length:

@@ -32,9 +32,11 @@ class Pipeline:
         self._accepted = 0
         self._running = asyncio.Semaphore(limits.RUNNING_QUERIES)
 
-    async def plan_frames(self, video: pb.Video) -> pb.FramePlan | None:
+    async def plan_frames(self, video: pb.Video) -> pb.FramePlan:
         async with self._media.open(video.media) as file:
-            return (await self._visuals.plan_video(file, video)).frames
+            plan = await self._visuals.plan_video(file, video)
+        assert plan.video
+        return plan.video.frames
 
     async def answer(self, query: pb.Query) -> AsyncGenerator[str | pb.Answer, None]:
         """Yield text as it is generated, then the answer. Closing this frees the query's work."""

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
 from tests.support.media import ball, ball_clip, clip, decode_from_start
@@ -50,6 +51,9 @@ def test_mistakes_get_one_line(tiny_server, tmp_path):
         (["frames", tmp_path / "text.mp4", "--frames", 2], "not a readable video"),
         (["frames", video, "--frames", 2, "--decoder", "vlc"], "unknown decoder 'vlc'"),
         (["frames", video, "--frames", 2, "--out", video], "File exists"),
+        (["frames", video], "give --frames, --fps or --times"),
+        (["frames", video, "--times", "1;2"], "--times takes seconds"),
+        (["frames", video, "--frames", 2, "--decoder", "dali"], "dali does not decode h264"),
         (["score", "video-mme", tmp_path / "absent.json"], "No such file"),
     ]:
         assert_refused(telecine(*arguments), cause)
@@ -64,6 +68,32 @@ def test_frames_writes_the_exact_frames(tmp_path):
     assert shown["seconds"] > 0
     for index, (expected, _) in decode_from_start(video, shown["frame_indices"])[1].items():
         assert np.array_equal(Image.open(out / f"{index}.png"), expected)
+
+
+@pytest.mark.parametrize(
+    ("options", "indices", "size"),
+    [
+        ("--fps 1 --start 2 --end 5", [20, 30, 40], (192, 160)),
+        ("--frames 3 --rule video-mme --max-pixels 7680", [10, 29, 49], (96, 80)),
+        ("--times 1.3,4 --keyframes --square-pixels", [15, 45], (192, 160)),
+    ],
+)
+def test_ask_and_frames_sample_alike(tiny_server, tmp_path, options, indices, size):
+    video, options = clip(tmp_path / "clip.mp4"), [*options.split(), "--json"]
+    asked = telecine(
+        "ask", video, "?", "--server", tiny_server.address, "--max-tokens", 1, *options
+    )
+    for run in asked, telecine("frames", video, "--out", tmp_path, *options):
+        shown = json.loads(run.stdout)
+        assert (shown["frame_indices"], (shown["width"], shown["height"])) == (indices, size)
+    assert Image.open(tmp_path / f"{indices[0]}.png").size == size
+
+
+def test_doctor():
+    found = json.loads(telecine("doctor", "--json").stdout)
+    assert all(found[name]["ok"] for name in ("pyav", "dali", "decord", "pixels", "engine"))
+    assert found["gpu"]["ok"] == torch.cuda.is_available()
+    assert found["nvdec"]["ok"] or "libnvcuvid" in found["nvdec"]["detail"]
 
 
 def test_threads_can_share_a_client(tiny_server):

@@ -1,7 +1,3 @@
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -68,26 +64,3 @@ def test_nan_still_gives_an_allowed_token(dtype):
     scores = choice_head(hidden, head, slots, allowed, counts)
     assert scores.token_ids[0, 0] in allowed[0, :6]
     assert scores.logprobs[0, :7].isnan().all()
-
-
-COMPILE = """
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from telecine_kernels.choice_head import NUM_WARPS, TILE, choice_head_kernel as kernel
-
-constants = {"HIDDEN": 4096, **TILE}
-for capability in 80, 90:
-    for dtype in "*bf16", "*fp16", "*fp32":
-        types = [dtype, dtype, "*i32", "*i32", "*i32", "*i64", "*fp32"] + ["constexpr"] * 3
-        source = ASTSource(kernel, dict(zip(kernel.arg_names, types)), constants)
-        target, options = GPUTarget("cuda", capability, 32), {"num_warps": NUM_WARPS}
-        print(len(triton.compile(source, target, options).asm["cubin"]))
-"""
-
-
-def test_compiles_for_ampere_and_hopper(tmp_path):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    sizes = subprocess.check_output([sys.executable, "-c", COMPILE], env=env).split()
-    assert len(sizes) == 6
-    assert all(int(size) > 1000 for size in sizes)

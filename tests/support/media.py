@@ -1,11 +1,13 @@
 """Generated videos and images, and the plain decode that telecine's frames must equal."""
 
+from dataclasses import replace
 from fractions import Fraction
 
 import av
 import numpy as np
 from PIL import Image, ImageDraw
 
+from telecine_server.decode.index import FrameIndex, Track
 from telecine_server.decode.pyav.write import write_video
 
 
@@ -21,6 +23,15 @@ def clip(path, count=60, fps=10, seed=0, size=(192, 160), **encoding):
     encoding.setdefault("options", {"g": "15", "bf": "3", "sc_threshold": "0"})
     write_video(path, pictures(count, *size, seed), fps, **encoding)
     return path
+
+
+def x264(parameters):
+    return {"options": {"x264-params": f"keyint=15:scenecut=0:bframes=3:b-adapt=0:{parameters}"}}
+
+
+def x265(parameters):
+    settings = f"log-level=none:keyint=15:scenecut=0:bframes=7:b-adapt=0:{parameters}"
+    return {"codec": "libx265", "options": {"x265-params": settings}}
 
 
 def ball(colour, x=160, size=(320, 240)):
@@ -62,3 +73,51 @@ def decode_from_start(path, keep=None):
                 frames[count] = upright, frame.time
             count += 1
     return count, frames
+
+
+BARS = np.array([[230, 20, 20], [20, 230, 20], [20, 20, 230], [230, 230, 20], [20] * 3, [235] * 3])
+# The number of each matrix in ITU-T H.273, and its red and blue weights.
+MATRICES = {"bt601": (6, 0.299, 0.114), "bt709": (1, 0.2126, 0.0722), "bt2020": (9, 0.2627, 0.0593)}
+
+
+def colour_bars(path, matrix, full_range, codec):
+    """The planes come from the standards' formulas, not from FFmpeg's conversion."""
+    number, red, blue = MATRICES[matrix]
+    luma = BARS @ [red, 1 - red - blue, blue]
+    chroma = (BARS[:, 2] - luma) / (2 - 2 * blue), (BARS[:, 0] - luma) / (2 - 2 * red)
+    if not full_range:
+        luma, chroma = 16 + luma * 219 / 255, [plane * 224 / 255 for plane in chroma]
+    rows = [np.tile(luma.repeat(32), 160), *(np.tile(128 + c.repeat(16), 80) for c in chroma)]
+    planes = np.concatenate(rows).round().astype(np.uint8).reshape(240, 192)
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, rate=10, options={"crf": "4"}, width=192, height=160)
+        for frame in [av.VideoFrame.from_ndarray(planes, "yuv420p") for _ in range(3)]:
+            for tagged in frame, stream.codec_context:
+                if tagged is frame or not tagged.is_open:
+                    tagged.colorspace, tagged.color_range = number, 1 + full_range
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+    return path
+
+
+def add_cover_and_track(source, target):
+    """Cover art and a short second track, both ahead of the main one."""
+    with av.open(source) as reader, av.open(target, "w") as writer:
+        cover = writer.add_stream("mjpeg", width=320, height=240, pix_fmt="yuvj420p")
+        cover.disposition = av.stream.Disposition.attached_pic
+        second = writer.add_stream("libx264", rate=1, width=320, height=240)
+        main = writer.add_stream_from_template(reader.streams.video[0])
+        main.disposition = av.stream.Disposition.default
+        for stream in cover, second:
+            writer.mux(stream.encode(av.VideoFrame.from_image(ball("red"))) + stream.encode(None))
+        for packet in reader.demux(video=0):
+            if packet.size:
+                packet.stream = main
+                writer.mux(packet)
+    return target
+
+
+def plain_index(pts, keyframes=None, **changes):
+    """A frame index with no file behind it. A tick is a hundredth of a second."""
+    track = Track(0, "h264", "yuv420p", 192, 160, (1, 1), 2, False, 0, (1, 100), pts[-1] + 10, True)
+    return FrameIndex(replace(track, **changes), np.array(pts), np.array(keyframes or pts[:1]))

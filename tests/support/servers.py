@@ -1,5 +1,6 @@
 """Real servers, shared among the tests because each is slow to start."""
 
+import os
 import subprocess
 import sys
 import time
@@ -7,13 +8,16 @@ import urllib.request
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from telecine import Client
 from telecine.demo.local_server import local_server
 from tests.support.tiny_model import REAL_MODEL, write_tiny_model
+
+if TYPE_CHECKING:
+    from telecine import Client
 
 # The real model's tokens take 74 kB a frame, or twice that in float32. With these budgets a few
 # three-frame videos push an older one down a tier.
@@ -25,7 +29,7 @@ class Server:
     address: str
     metrics_url: str
     process: subprocess.Popen
-    client: Client
+    client: "Client"
     root: Path
     cache: Path
 
@@ -49,6 +53,11 @@ def _total(samples, name, labels):
 
 @contextmanager
 def serving(model, engine, folder, *options, env=None):
+    """Only the vLLM engine runs the kernels on a CPU, so the CPU's own pixel path is tested too."""
+    from telecine import Client  # Here, so that the GPU tests run on a host without gRPC.
+
+    if engine == "transformers":
+        env = os.environ | {"TRITON_INTERPRET": "0"}
     root, cache = folder / "root", folder / "cache"
     root.mkdir(exist_ok=True)
     options = "--engine", engine, "--media-root", root, "--cache-dir", cache, *options

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from telecine.cli import ask, demo, evaluate, frames, score, serve
+from telecine.cli import ask, demo, doctor, evaluate, frames, score, serve
 from telecine.errors import TelecineError
 
 app = typer.Typer(
@@ -19,6 +19,7 @@ app.command()(serve.serve)
 app.command()(ask.ask)
 app.command()(frames.frames)
 app.command()(demo.demo)
+app.command()(doctor.doctor)
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(score.app, name="score")
 

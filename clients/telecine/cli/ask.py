@@ -9,7 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from telecine.answer import Answer
-from telecine.cli.common import Frames, Json
+from telecine.cli import sampling
+from telecine.cli.common import Json
 from telecine.errors import TelecineError
 from telecine.query import DEFAULT_SERVER, Image, Message, Query, ServerPath, Video
 
@@ -18,10 +19,19 @@ _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def ask(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A video or an image.")],
     question: Annotated[str, typer.Argument()],
     server: Annotated[str, typer.Option(metavar="HOST:PORT")] = DEFAULT_SERVER,
-    frames: Frames = None,
+    frames: sampling.Frames = None,
+    fps: sampling.Fps = None,
+    rule: sampling.Rule = sampling.FrameRule.even,
+    times: sampling.Times = None,
+    start: sampling.Start = 0.0,
+    end: sampling.End = None,
+    max_pixels: sampling.MaxPixels = None,
+    keyframes: sampling.Keyframes = False,
+    square_pixels: sampling.SquarePixels = False,
     choices: Annotated[
         str | None, typer.Option(metavar="A,B,C,D", help="Pick one of these, with probabilities.")
     ] = None,
@@ -38,10 +48,11 @@ def ask(
 
     source = ServerPath(str(file)) if on_server else file
     is_image = file.suffix.lower() in _IMAGE_SUFFIXES
-    if is_image and frames not in (None, 1):
-        raise TelecineError(f"--frames is for videos, and {file} is an image")
+    video = Video(source, frames, **vars(sampling.read(context)))
+    if is_image and video != Video(source):
+        raise TelecineError(f"{file} is an image, and the options that pick frames are for videos")
     query = Query(
-        [Message([Image(source) if is_image else Video(source, frames), question])],
+        [Message([Image(source) if is_image else video, question])],
         choices=[] if choices is None else [choice.strip() for choice in choices.split(",")],
         max_tokens=max_tokens,
         temperature=temperature,

@@ -9,11 +9,7 @@ import typer
 from telecine.errors import TelecineError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Decoder = Annotated[str, typer.Option(metavar="NAME", help="auto, pyav or nvdec.")]
-Frames = Annotated[
-    int | None,
-    typer.Option(min=1, help="Frames to spread evenly.", show_default="the model's own rule"),
-]
+Decoder = Annotated[str, typer.Option(metavar="NAME", help="auto, pyav, nvdec, dali or decord.")]
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from telecine.cli.common import Frames
+from telecine.cli import sampling
 from telecine.errors import TelecineError
 from telecine.query import DEFAULT_SERVER
 
@@ -24,13 +24,21 @@ class Subtitles(StrEnum):
 
 @app.command("video-mme")
 def video_mme(
+    context: typer.Context,
     data: Annotated[Path, typer.Argument(help="The data set's folder, zipped or unpacked.")],
     out: Annotated[Path, typer.Option(metavar="RUN", help="The run's folder.")],
     server: Annotated[
         list[str] | None,
         typer.Option(metavar="HOST:PORT", help="Repeatable.", show_default=DEFAULT_SERVER),
     ] = None,
-    frames: Frames = None,
+    frames: sampling.Frames = None,
+    fps: sampling.Fps = None,
+    rule: sampling.Rule = sampling.FrameRule.even,
+    start: sampling.Start = 0.0,
+    end: sampling.End = None,
+    max_pixels: sampling.MaxPixels = None,
+    keyframes: sampling.Keyframes = False,
+    square_pixels: sampling.SquarePixels = False,
     subtitles: Subtitles = Subtitles.without,
     max_tokens: Annotated[int, typer.Option(min=1)] = 16,
     videos_at_once: Annotated[int, typer.Option(min=1, max=256, help="For each server.")] = 8,
@@ -38,7 +46,7 @@ def video_mme(
     """Run Video-MME. The same command again resumes."""
     from telecine.evals.video_mme.benchmark import Options
 
-    options = Options(frames, subtitles.value, max_tokens, videos_at_once)
+    options = Options(frames, subtitles.value, max_tokens, videos_at_once, sampling.read(context))
     run_and_report("Video-MME", data, out, server or [DEFAULT_SERVER], options)
 
 

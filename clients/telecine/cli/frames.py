@@ -6,13 +6,24 @@ from typing import Annotated
 
 import typer
 
+from telecine.cli import sampling
 from telecine.cli.common import Decoder, Json, using_server_package
 from telecine.errors import TelecineError
+from telecine.query import Video
 
 
 def frames(
+    context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A video.")],
-    frames: Annotated[int, typer.Option(min=1, help="Frames to spread evenly.")],
+    frames: sampling.Frames = None,
+    fps: sampling.Fps = None,
+    rule: sampling.Rule = sampling.FrameRule.even,
+    times: sampling.Times = None,
+    start: sampling.Start = 0.0,
+    end: sampling.End = None,
+    max_pixels: sampling.MaxPixels = None,
+    keyframes: sampling.Keyframes = False,
+    square_pixels: sampling.SquarePixels = False,
     decoder: Decoder = "auto",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write DIR/<index>.png.")] = None,
     as_json: Json = False,
@@ -20,12 +31,16 @@ def frames(
     """Show the frames that a decoder gives, with no model."""
     import asyncio
 
+    from telecine.wire import sampling_fields
+
     if not file.is_file():
         raise TelecineError(f"no such file: {file}")
     with using_server_package():
         from telecine_server.decode.preview import preview
+        from telecine_server.decode.sampling import Sampling
 
-        result = asyncio.run(preview(file, frames, decoder, out))
+        fields = sampling_fields(Video(file, frames, **vars(sampling.read(context))))
+        result = asyncio.run(preview(file, Sampling(**fields), decoder, out))
     if as_json:
         print(json.dumps(result))
         return

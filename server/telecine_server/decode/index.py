@@ -18,11 +18,21 @@ class Track:
     pixel_format: str
     stored_width: int
     stored_height: int
+    pixel_aspect: tuple[int, int]
+    matrix: int  # Its number in ITU-T H.273.
+    full_range: bool
     quarter_turns: int  # Anticlockwise, to make a frame upright.
     time_base: tuple[int, int]
     end_pts: int
     # Whether each packet is one frame with its own timestamp. If not, frames are found by counting.
     seekable: bool
+    interlaced: bool = False
+
+    @property
+    def is_420(self) -> bool:
+        """Whether its frames are 8-bit planes with one chroma sample for each 2x2 pixels."""
+        even = self.stored_width % 2 == self.stored_height % 2 == 0
+        return even and not self.interlaced and self.pixel_format in ("yuv420p", "yuvj420p")
 
     @property
     def width(self) -> int:
@@ -67,6 +77,21 @@ class FrameIndex:
     def _seconds_at(self, pts: int) -> float:
         return float((pts - int(self.pts[0])) * Fraction(*self.track.time_base))
 
+    @property
+    def seconds_per_tick(self) -> float:
+        return self.track.time_base[0] / self.track.time_base[1]
+
+    def frames_before(self, seconds: float) -> int:
+        return int(np.searchsorted(self.pts, self._pts_at(seconds), side="left"))
+
+    def frame_at(self, seconds: float) -> int:
+        """The frame that is showing then."""
+        return int(np.searchsorted(self.pts, self._pts_at(seconds), side="right")) - 1
+
+    def _pts_at(self, seconds: float) -> float:
+        # Rounded, so that a frame's own timestamp finds that frame.
+        return int(self.pts[0]) + round(seconds / self.seconds_per_tick, 3)
+
     def spread_evenly(self, count: int) -> list[int]:
         """`count` frames from the first to the last, or all of them if there are fewer."""
         count = min(count, self.frame_count)
@@ -80,6 +105,8 @@ class FrameIndex:
         """
 
         def keyframes_before(index: int) -> int:
+            if not self.track.seekable:
+                return 0
             return int(np.searchsorted(self.keyframes, self.pts[index], side="right"))
 
         runs = []

@@ -5,8 +5,9 @@ import json
 import os
 import sys
 from asyncio.subprocess import PIPE, Process
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from telecine_server import errors, limits
@@ -28,7 +29,7 @@ class _Worker:
         self._slot = slot
 
     @classmethod
-    async def start(cls, decoder: str) -> "_Worker":
+    async def start(cls, decoder: str, pin_memory: bool) -> "_Worker":
         descriptor = anonymous_file()
         process = await asyncio.create_subprocess_exec(
             # -P keeps the working directory off the module path.
@@ -41,7 +42,7 @@ class _Worker:
             env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the server, which then stops its workers.
         )
-        return cls(process, Slot(descriptor))
+        return cls(process, Slot(descriptor, pin_memory))
 
     async def exchange(self, job: Message, receive: Receiver) -> Message:
         stdin, stdout = self.process.stdin, self.process.stdout
@@ -71,39 +72,71 @@ class _Worker:
 
 
 class WorkerPool:
-    def __init__(self, decoder: str, size: int) -> None:
-        self.size = size
-        self._decoder = decoder
-        self._turns = asyncio.Semaphore(size)
-        self._idle: list[_Worker] = []
+    """Workers of several decoders. A job goes to the first free one that it can use."""
 
-    async def start(self) -> None:
+    def __init__(self, pin_memory: bool = False) -> None:
+        self.sizes: dict[str, int] = {}
+        self.on_gpu: dict[str, bool] = {}
+        self._pin_memory = pin_memory
+        self._idle = defaultdict[str, list[_Worker]](list)
+        self._busy = Counter[str]()
+        self._waiting: list[tuple[Sequence[str], asyncio.Future[str]]] = []
+
+    async def start(self, decoder: str, size: int) -> None:
         """Start every worker now, so that no request waits for one."""
-        await asyncio.gather(*(self.run({"job": "ping"}) for _ in range(self.size)))
+        self.sizes[decoder] = size
+        pings = (self.run([decoder], {"job": "ping"}) for _ in range(size))
+        for result in await asyncio.gather(*pings, return_exceptions=True):
+            if isinstance(result, BaseException):
+                raise result
+            self.on_gpu[decoder] = result["on_gpu"]
 
-    async def run(self, job: Message, receive: Receiver = _ignore) -> Message:
-        """Run the job on the next free worker, in order of asking. `receive` gets its arrays."""
-        async with self._turns:
-            worker = await self._take()
+    async def run(
+        self, decoders: Sequence[str], job: Message, receive: Receiver = _ignore
+    ) -> Message:
+        """Run the job, in order of asking, and say which `decoder` did. `receive` gets arrays."""
+        async with self._turn(decoders) as decoder:
+            worker = await self._take(decoder)
             try:
                 reply = await worker.exchange(job, receive)
             except BaseException:
                 await worker.kill()
                 raise
-            self._idle.append(worker)
+            self._idle[decoder].append(worker)
         if "error" in reply:
             raise getattr(errors, reply["error"])(reply["message"])
-        result: Message = reply["done"]
-        return result
+        return {"decoder": decoder, **reply["done"]}
 
-    async def _take(self) -> _Worker:
-        while self._idle:
-            worker = self._idle.pop()
+    @asynccontextmanager
+    async def _turn(self, decoders: Sequence[str]) -> AsyncIterator[str]:
+        granted: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._waiting.append((decoders, granted))
+        self._grant()
+        try:
+            yield await granted
+        finally:
+            if not granted.cancelled():
+                self._busy[granted.result()] -= 1
+            self._grant()
+
+    def _grant(self) -> None:
+        for decoders, granted in self._waiting:
+            free = (name for name in decoders if self._busy[name] < self.sizes[name])
+            if not granted.done() and (name := next(free, None)):
+                self._busy[name] += 1
+                granted.set_result(name)
+        self._waiting = [entry for entry in self._waiting if not entry[1].done()]
+
+    async def _take(self, decoder: str) -> _Worker:
+        while self._idle[decoder]:
+            worker = self._idle[decoder].pop()
             if worker.process.returncode is None:
                 return worker
             await worker.kill()
-        return await _Worker.start(self._decoder)
+        return await _Worker.start(decoder, self._pin_memory)
 
-    async def close(self) -> None:
-        while self._idle:
-            await self._idle.pop().kill()
+    async def stop(self, *decoders: str) -> None:
+        """Stop the idle workers of these decoders, or of all."""
+        for decoder in decoders or list(self._idle):
+            while self._idle[decoder]:
+                await self._idle[decoder].pop().kill()

@@ -7,10 +7,11 @@ from typing import TypedDict
 
 from PIL import Image
 
-from telecine_server.decode.startup import on_host, open_reader
+from telecine_server.decode.index import FrameIndex
+from telecine_server.decode.rgb import as_rgb, host_rgb
+from telecine_server.decode.sampling import Sampling
+from telecine_server.decode.startup import open_reader
 from telecine_server.errors import InvalidRequest
-from telecine_server.limits import MAX_FRAMES
-from telecine_server.timing import Stopwatch
 
 
 class Preview(TypedDict):
@@ -23,34 +24,35 @@ class Preview(TypedDict):
     seconds: float
 
 
-async def preview(path: Path, count: int, decoder: str, out: Path | None) -> Preview:
-    """Decode `count` evenly spread frames, and write each to `out/<index>.png` if asked."""
-    if not 1 <= count <= MAX_FRAMES:
-        raise InvalidRequest(f"the frame count must be from 1 to {MAX_FRAMES}, not {count}")
+def _no_default(index: FrameIndex) -> list[int]:
+    raise InvalidRequest("with no model to pick the frames, give --frames, --fps or --times")
+
+
+async def preview(path: Path, sampling: Sampling, decoder: str, out: Path | None) -> Preview:
+    """Decode the frames, and write each to `out/<index>.png` if asked."""
     async with open_reader(decoder) as reader:
-        stopwatch, writing = Stopwatch(), 0.0
+        started, writing = time.perf_counter(), 0.0
         index = await reader.index(path.resolve())
-        indices = index.spread_evenly(count)
-        decoder = reader.decoders_for(index.track)[0]
-        names = iter(indices)
-        async with aclosing(
-            reader.frames(path.resolve(), index, indices, decoder, stopwatch)
-        ) as frames:
+        indices = sampling.pick(index, _no_default)
+        height, width = sampling.size(index.track)
+        read, names = reader.frames(path.resolve(), index, indices), iter(indices)
+        async with aclosing(aiter(read)) as frames:
             async for frame in frames:
+                rgb = as_rgb(frame, index.track)
                 if out:
                     # Blocking the loop holds the decoders too, so this time can be taken out.
-                    started = time.perf_counter()
+                    paused = time.perf_counter()
                     out.mkdir(parents=True, exist_ok=True)
-                    Image.fromarray(on_host(frame)).save(
-                        out / f"{next(names)}.png", compress_level=1
-                    )
-                    writing += time.perf_counter() - started
+                    picture = Image.fromarray(host_rgb(rgb, index.track))
+                    picture = picture.resize((width, height), Image.Resampling.LANCZOS)
+                    picture.save(out / f"{next(names)}.png", compress_level=1)
+                    writing += time.perf_counter() - paused
         return Preview(
             frame_count=index.frame_count,
             frame_indices=indices,
             timestamps=index.timestamps(indices),
-            width=index.track.width,
-            height=index.track.height,
-            decoder=decoder,
-            seconds=stopwatch.elapsed - writing,
+            width=width,
+            height=height,
+            decoder=read.decoder,
+            seconds=time.perf_counter() - started - writing,
         )

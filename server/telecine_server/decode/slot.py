@@ -28,8 +28,8 @@ def anonymous_file() -> int:
 class Slot:
     """Either end. Host arrays go through the file, and GPU tensors through CUDA IPC."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, pin_memory: bool = False) -> None:
+        self._descriptor, self._pin_memory = descriptor, pin_memory
         self._host: mmap.mmap | None = None
         self._device: torch.Tensor | None = None
 
@@ -45,7 +45,15 @@ class Slot:
     def read(self, description: Description) -> "NDArray[Any] | torch.Tensor":
         if "cuda" in description:
             return self._read_device(description)
-        return self._host_view(description).copy()
+        view = self._host_view(description)
+        if not (self._pin_memory and view.dtype == np.uint8):
+            return view.copy()
+        import torch
+
+        # The GPU fetches from pinned memory by itself, while the CPU goes on.
+        return torch.empty(view.shape, dtype=torch.uint8, pin_memory=True).copy_(
+            torch.from_numpy(view)
+        )
 
     def close(self) -> None:
         os.close(self._descriptor)

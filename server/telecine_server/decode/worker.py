@@ -24,19 +24,19 @@ Message = dict[str, Any]
 
 class Worker:
     def __init__(self, decoder: str, slot: Slot) -> None:
-        self._decoder = decoder_class(decoder)()
         self._slot = slot
         self._unacknowledged = False
         self._waited = 0.0
         # Whatever a library prints goes to the log, not into the replies.
         self._replies = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
+        self._decoder = decoder_class(decoder)()
 
     def serve(self) -> None:
         jobs: dict[str, Callable[..., Message]] = {
-            "ping": dict,
+            "ping": lambda: {"on_gpu": self._decoder.on_gpu},
             "probe_video": self._probe_video,
-            "decode_run": self._decode_run,
+            "decode_runs": self._decode_runs,
             "probe_image": lambda path: {"size": image_size(path)},
             "decode_image": self._decode_image,
         }
@@ -58,9 +58,9 @@ class Worker:
         self._send(index.pts)
         return {"track": asdict(index.track), "keyframes": index.keyframes.tolist()}
 
-    def _decode_run(self, path: str, track: Message, run: Message) -> Message:
+    def _decode_runs(self, path: str, track: Message, runs: list[Message], planes: bool) -> Message:
         self._decoder.frames_decoded = 0
-        for frame in self._decoder.decode(path, Track(**track), Run(**run)):
+        for frame in self._decoder.decode(path, Track(**track), [Run(**r) for r in runs], planes):
             self._send(frame)
         return {"frames_decoded": self._decoder.frames_decoded}
 
@@ -83,4 +83,5 @@ class Worker:
 
 
 if __name__ == "__main__":
+    os.nice(5)  # Decoding gets the cores that the server and the engine leave spare.
     Worker(sys.argv[1], Slot(int(sys.argv[2]))).serve()

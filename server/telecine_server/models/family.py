@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoProcessor
 from telecine_server.decode.index import FrameIndex
 from telecine_server.errors import CannotStart
 from telecine_server.models.checkpoint import Checkpoint
+from telecine_server.models.pixel_steps import PixelSteps
 from telecine_server.models.precision import choose_precision
 
 # By the model_type in config.json.
@@ -26,7 +27,7 @@ class Layout:
     kind: Kind
     text: str  # What the processor puts in place of the chat template's placeholder.
     tokens: int  # How many of the text's tokens stand for visual embeddings.
-    pixel_size: tuple[int, int]  # The height and width that the model's resizing aims at.
+    steps: PixelSteps | None = None  # For a video. An image goes through the processor itself.
 
 
 class Family(ABC):
@@ -54,14 +55,15 @@ class Family(ABC):
         """The frames that the model's own processor would take."""
 
     @abstractmethod
-    def video_layout(self, index: FrameIndex, indices: list[int]) -> Layout: ...
+    def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
+        """`size` is the height and width that frames are to have before the model's resizing."""
 
     @abstractmethod
     def image_layout(self, width: int, height: int) -> Layout: ...
 
     @abstractmethod
-    def pixels(self, frames: torch.Tensor, layout: Layout) -> torch.Tensor:
-        """The tower's input for an image or some of a video's frames: [count, 3, H, W] of uint8."""
+    def image_pixels(self, image: torch.Tensor) -> torch.Tensor:
+        """The tower's input for an image of [height, width, 3]."""
 
     @abstractmethod
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:

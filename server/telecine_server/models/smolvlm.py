@@ -10,9 +10,12 @@ from transformers.video_utils import VideoMetadata
 
 from telecine_server.decode.index import FrameIndex
 from telecine_server.errors import CannotStart
+from telecine_server.models.attention import choose_attention
 from telecine_server.models.checkpoint import Checkpoint, digest
 from telecine_server.models.family import Family, Kind, Layout
-from telecine_server.models.resize import resize
+from telecine_server.models.pixel_steps import PixelSteps
+
+_PLAIN = (0, 0, 0), (1, 1, 1)
 
 
 class SmolVLM(Family):
@@ -23,8 +26,13 @@ class SmolVLM(Family):
         super().__init__(checkpoint, device, dtype)
         self.visual_token_id = self.processor.image_token_id
         self._images, self._videos = self.processor.image_processor, self.processor.video_processor
+        vision = self.config.vision_config
+        head_size = vision.hidden_size // vision.num_attention_heads
+        attention = choose_attention(device, self.precision.vision, head_size)
         with torch.device("meta"):
-            vision_model = SmolVLMVisionTransformer._from_config(self.config.vision_config)
+            vision_model = SmolVLMVisionTransformer._from_config(
+                vision, attn_implementation=attention
+            )
             connector = SmolVLMConnector(self.config)
         self._tower = nn.ModuleDict({"vision_model": vision_model, "connector": connector})
         for name, module in self._tower.items():
@@ -33,7 +41,7 @@ class SmolVLM(Family):
             except RuntimeError as error:
                 raise CannotStart(f"{checkpoint.name}'s {name} does not fit its config") from error
         self._tower.to(self.precision.vision).eval()
-        parts = self.config.vision_config, self._images, self._videos
+        parts = vision, self._images, self._videos
         ignored = ("_name_or_path", "transformers_version", "dtype")
         settings = [{k: v for k, v in p.to_dict().items() if k not in ignored} for p in parts]
         self.vision_digest = digest([settings, self.config.scale_factor], self._tower.state_dict())
@@ -42,50 +50,37 @@ class SmolVLM(Family):
     def pick_frames(self, index: FrameIndex) -> list[int]:
         return [int(frame) for frame in self._videos.sample_frames(_metadata(index))]
 
-    def video_layout(self, index: FrameIndex, indices: list[int]) -> Layout:
+    def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
         # The processor looks only at the shapes of these.
-        frames = torch.empty(1, len(indices), index.track.height, index.track.width, device="meta")
+        frames = torch.empty(1, len(indices), *size, device="meta")
         inputs = {"pixel_values": frames, "video_metadata": [_metadata(index, indices)]}
-        return Layout(
-            "video",
-            self.processor.replace_video_token(inputs, 0),
-            len(indices) * self.processor.image_seq_len,
-            get_resize_output_image_size(frames, self._videos.size["longest_edge"]),
+        videos, square = self._videos, (self._videos.max_image_size["longest_edge"],) * 2
+        factor = videos.rescale_factor if videos.do_rescale else 1
+        mean, std = (videos.image_mean, videos.image_std) if videos.do_normalize else _PLAIN
+        steps = PixelSteps(
+            sizes=(size, get_resize_output_image_size(frames, videos.size["longest_edge"]), square),
+            resample=videos.resample,
+            scale=tuple(factor / spread for spread in std),
+            offset=tuple(-centre / spread for centre, spread in zip(mean, std, strict=True)),
+            patch=square,  # The tower's convolution cuts the patches.
         )
+        text = self.processor.replace_video_token(inputs, 0)
+        return Layout("video", text, len(indices) * self.processor.image_seq_len, steps)
 
     def image_layout(self, width: int, height: int) -> Layout:
         tiles, rows, columns = self._images.get_number_of_image_patches(height, width)
-        side = self._images.max_image_size["longest_edge"]
-        return Layout(
-            "image",
-            self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0),
-            max(tiles, 1) * self.processor.image_seq_len,
-            (max(rows, 1) * side, max(columns, 1) * side),
-        )
+        text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
+        return Layout("image", text, max(tiles, 1) * self.processor.image_seq_len)
 
-    def pixels(self, frames: torch.Tensor, layout: Layout) -> torch.Tensor:
-        plain = {"return_tensors": "pt", "do_pad": False, "input_data_format": "channels_first"}
-        if layout.kind == "image":
-            tiles: torch.Tensor = self._images(frames[0].cpu(), **plain).pixel_values[0]
-            return tiles
-        if frames.is_cuda:
-            return self.device_pixels(frames, layout)
-        pixels: torch.Tensor = self._videos([frames], **plain).pixel_values[0]
-        return pixels
-
-    def device_pixels(self, frames: torch.Tensor, layout: Layout) -> torch.Tensor:
-        """The video processor's steps, keeping its filter on a GPU."""
-        videos, side = self._videos, self._videos.max_image_size["longest_edge"]
-        for size in layout.pixel_size, (side, side):
-            frames = resize(frames, size, videos.resample)
-        mean, std = tuple(videos.image_mean), tuple(videos.image_std)
-        pixels: torch.Tensor = videos.rescale_and_normalize(
-            frames, videos.do_rescale, videos.rescale_factor, videos.do_normalize, mean, std
+    def image_pixels(self, image: torch.Tensor) -> torch.Tensor:
+        made = self._images(
+            image, return_tensors="pt", do_pad=False, input_data_format="channels_last"
         )
-        return pixels
+        tiles: torch.Tensor = made.pixel_values[0]
+        return tiles
 
     def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        pixels = pixels.to(self.device, self.precision.vision)
+        pixels = pixels.flatten(0, -4).to(self.device, self.precision.vision)
         patches = self._tower["vision_model"](pixels).last_hidden_state
         tokens: torch.Tensor = self._tower["connector"](patches)
         return tokens.flatten(0, 1)

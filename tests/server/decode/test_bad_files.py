@@ -10,13 +10,12 @@ import pytest
 
 from telecine_server import limits
 from telecine_server.errors import InvalidRequest, ServerError
-from telecine_server.timing import Stopwatch
 from tests.support.media import clip
 
 
 async def read(reader, path, count=8):
     index = await reader.index(path)
-    frames = reader.frames(path, index, index.spread_evenly(count), "pyav", Stopwatch())
+    frames = reader.frames(path, index, index.spread_evenly(count))
     return [frame async for frame in frames]
 
 

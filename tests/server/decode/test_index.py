@@ -1,18 +1,16 @@
 from itertools import accumulate, pairwise
 
-import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from telecine_server.decode.index import FrameIndex, Track
+from tests.support.media import plain_index
 
 
 @st.composite
 def indexes(draw):
     pts = list(accumulate(draw(st.lists(st.integers(1, 50), min_size=1, max_size=200))))
     keyframes = sorted({pts[0]} | draw(st.sets(st.sampled_from(pts))))
-    track = Track(0, "h264", "yuv420p", 64, 48, 0, (1, 100), pts[-1] + 1, True)
-    return FrameIndex(track, np.array(pts), np.array(keyframes))
+    return plain_index(pts, keyframes)
 
 
 @given(indexes(), st.integers(1, 300))

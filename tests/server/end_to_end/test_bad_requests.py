@@ -23,7 +23,7 @@ def bad_queries(tmp_path):
         "too long: it has 9": ask("word " * 9000),
         "over 4 MiB": ask("word " * 10**6),
         "frame_count must be from 1 to 4096": ask(Video(good, frames=0)),
-        "frame count cannot be sent": ask(Video(good, frames=-1)),
+        "sampling cannot be sent": ask(Video(good, frames=-1)),
         "no messages": Query([]),
         "message 1 is empty": ask(),
         "max_tokens": ask("Hello", max_tokens=0),

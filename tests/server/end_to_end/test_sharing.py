@@ -2,7 +2,7 @@
 
 import pytest
 
-from telecine import Message, Query, Video
+from telecine import Message, Query, RequestError, Video
 from tests.support.media import clip
 from tests.support.servers import serving
 from tests.support.tiny_model import REAL_MODEL
@@ -46,6 +46,29 @@ def test_other_frames_of_the_same_video_are_other_tokens(tiny_server, tmp_path):
     path = clip(tmp_path / "clip.mp4", seed=11)
     answers = [tiny_server.client.ask(Video(path, n), "?", max_tokens=1) for n in (2, 3, 2)]
     assert [a.receipt.media[0].visual_cache for a in answers] == ["miss", "miss", "device"]
+
+
+def test_a_pixel_budget_gives_other_tokens_only_where_it_binds(tiny_server, tmp_path):
+    videos = [Video(clip(tmp_path / "clip.mp4", seed=13), 2)]
+    videos += [Video(videos[0].source, 2, max_pixels=budget) for budget in (10**6, 100)]
+    answers = [tiny_server.client.ask(video, "?", choices=["A", "B"]) for video in videos]
+    assert [a.receipt.media[0].visual_cache for a in answers] == ["miss", "device", "miss"]
+    assert answers[0].choice_probabilities != answers[2].choice_probabilities
+
+
+@pytest.mark.parametrize("decoder", ["dali", "decord"])
+def test_a_named_decoder_gives_the_same_answer(tiny_server, tiny_model, tmp_path, decoder):
+    video = Video(clip(tmp_path / "clip.webm", codec="libvpx-vp9"), 4)
+    expected = tiny_server.client.ask(video, "?", choices=["A", "B"])
+    with serving(tiny_model, "transformers", tmp_path, "--decoder", decoder) as server:
+        answer = server.client.ask(video, "?", choices=["A", "B"])
+        assert answer.receipt.media[0].decoder == decoder
+        assert server.metric("telecine_frames_used_total", decoder=decoder) == 4
+        with pytest.raises(RequestError, match=f"{decoder} does not decode gif"):
+            gif = clip(tmp_path / "a.gif", codec="gif", pixel_format="rgb8", options={})
+            server.client.ask(Video(gif), "?")
+    assert answer.receipt.media[0].plan == expected.receipt.media[0].plan
+    assert answer.choice_probabilities == pytest.approx(expected.choice_probabilities, abs=0.02)
 
 
 def test_planning_decodes_nothing_and_gives_the_frames_that_are_used(tiny_server, tmp_path):

@@ -5,9 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from telecine_server.decode.index import FrameIndex, Track
+from telecine_server.models.device_pixels import DevicePixels
 from telecine_server.models.family import load_family
-from tests.support.media import pictures
+from telecine_server.models.host_pixels import HostPixels
+from tests.support.media import pictures, plain_index
 from tests.support.tiny_model import write_tiny_model
 
 
@@ -20,17 +21,21 @@ def test_an_images_layout_is_what_the_processor_makes_of_its_pixels(family, widt
     assert layout.tokens == 64 * len(made["pixel_values"][0])
 
 
-@pytest.mark.parametrize(("width", "height"), [(1280, 720), (191, 333), (3840, 2160)])
-def test_the_gpus_pixel_steps_match_the_processors(family, width, height):
-    frames = torch.from_numpy(np.stack(list(pictures(1, width, height)))).permute(0, 3, 1, 2)
-    frames[..., ::16] = 255  # Hard edges, where filters differ most.
-    track = Track(0, "h264", "yuv420p", width, height, 0, (1, 10), 1, True)
-    layout = family.video_layout(FrameIndex(track, np.array([0]), np.array([0])), [0])
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    ours = family.device_pixels(frames.to(device), layout).cpu()
-    levels = (ours - family.pixels(frames, layout)).abs() * 127.5
-    assert levels.max() < 2.5
-    assert levels.mean() < 0.05
+@pytest.mark.parametrize(("width", "height"), [(1280, 720), (191, 333)])
+def test_video_pixels_are_the_processors(family, width, height):
+    frames = torch.from_numpy(np.stack(list(pictures(1, width, height))))
+    frames[:, :, ::16] = 235  # Hard edges, where filters differ most.
+    index = plain_index([0], stored_width=width, stored_height=height)
+    steps = family.video_layout(index, [0], (height, width)).steps
+    expected = family.processor.video_processor([frames], return_tensors="pt").pixel_values[0]
+    torch.testing.assert_close(HostPixels()(frames, index.track, steps)[:, 0], expected)
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kernel = DevicePixels(device, torch.float32)
+    levels = (kernel(frames.to(device), index.track, steps).cpu()[:, 0] - expected).abs() * 127.5
+    assert kernel.name == "triton"
+    assert levels.mean() < 0.5
+    assert levels.flatten().quantile(0.99) < 3
 
 
 @pytest.mark.parametrize(

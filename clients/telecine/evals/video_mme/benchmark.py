@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from telecine.evals.video_mme.dataset import Entry, read_dataset
 from telecine.evals.video_mme.results import Question, VideoResults, write_results
 from telecine.evals.video_mme.scoring import Scores, score
 from telecine.evals.video_mme.subtitles import lines_at, read_cues
-from telecine.query import Message, Query, Video
+from telecine.query import Message, Query, Sampling, Video
 
 WITHOUT, WITH = "without_subtitles", "with_subtitles"
 CONDITIONS = {"without": [WITHOUT], "with": [WITH], "both": [WITHOUT, WITH]}
@@ -34,6 +34,7 @@ class Options:
     subtitles: str = "without"
     max_tokens: int = 16
     videos_at_once: int = 8
+    sampling: Sampling = field(default_factory=Sampling)
 
 
 @dataclass(frozen=True)
@@ -87,6 +88,8 @@ def _settings(entries: list[Entry], info: ServerInfo, options: Options) -> dict[
         "dtype": info.dtype,
         "vision_dtype": info.vision_dtype,
         "frames": options.frames,
+        **vars(options.sampling),
+        "times": list(options.sampling.times),
         "subtitles": options.subtitles,
         "max_tokens": options.max_tokens,
         "temperature": 0,
@@ -105,7 +108,7 @@ def _groups(entries: list[Entry], conditions: list[str], options: Options) -> li
     )
 
     async def query(entry: Entry, question: Question, condition: str, client: AsyncClient) -> Query:
-        video, lines = Video(entry.file, options.frames), []
+        video, lines = Video(entry.file, options.frames, **vars(options.sampling)), []
         if condition == WITH and entry.subtitles:
             cues = await reading(entry.subtitles)
             lines = lines_at(cues, (await client.plan(video)).timestamps)

@@ -119,29 +119,79 @@ Global___Media: _TypeAlias = Media  # noqa: Y015
 
 @_typing.final
 class Video(_message.Message):
-    """A video, and how to pick its frames."""
+    """A video, and how to pick its frames. With no count, rate or times, they are the frames that the
+    model's own processor picks. Times are in seconds after the first frame. No frame is taken twice.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     MEDIA_FIELD_NUMBER: _builtins.int
     FRAME_COUNT_FIELD_NUMBER: _builtins.int
+    FPS_FIELD_NUMBER: _builtins.int
+    SEGMENT_MIDDLES_FIELD_NUMBER: _builtins.int
+    TIMES_FIELD_NUMBER: _builtins.int
+    START_FIELD_NUMBER: _builtins.int
+    END_FIELD_NUMBER: _builtins.int
+    MAX_PIXELS_FIELD_NUMBER: _builtins.int
+    SNAP_TO_KEYFRAMES_FIELD_NUMBER: _builtins.int
+    SQUARE_PIXELS_FIELD_NUMBER: _builtins.int
     frame_count: _builtins.int
-    """This many frames spread evenly from first to last, or all if there are fewer."""
+    """This many frames spread evenly from first to last, or all if there are fewer.
+    With fps it is a cap, and applies only where the rate would give more.
+    """
+    fps: _builtins.float
+    """The frames showing at this rate, from the first on."""
+    segment_middles: _builtins.bool
+    """With frame_count: the middle frame of each of that many equal segments."""
+    start: _builtins.float
+    """Frames are picked as if the video ran only from start to just before end."""
+    end: _builtins.float
+    max_pixels: _builtins.int
+    """A larger frame is shrunk to this many pixels, keeping its shape, before the model's resizing."""
+    snap_to_keyframes: _builtins.bool
+    """Replaces each frame by the nearest keyframe, which is faster to decode."""
+    square_pixels: _builtins.bool
+    """Stretches a video with non-square pixels to the shape that it is shown in."""
     @_builtins.property
     def media(self) -> Global___Media: ...
+    @_builtins.property
+    def times(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """The frames showing at these times."""
+
     def __init__(
         self,
         *,
         media: Global___Media | None = ...,
-        frame_count: _builtins.int = ...,
+        frame_count: _builtins.int | None = ...,
+        fps: _builtins.float | None = ...,
+        segment_middles: _builtins.bool = ...,
+        times: _abc.Iterable[_builtins.float] | None = ...,
+        start: _builtins.float = ...,
+        end: _builtins.float | None = ...,
+        max_pixels: _builtins.int | None = ...,
+        snap_to_keyframes: _builtins.bool = ...,
+        square_pixels: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["frame_count", b"frame_count", "media", b"media", "sampling", b"sampling"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_fps", b"_fps", "_frame_count", b"_frame_count", "_max_pixels", b"_max_pixels", "end", b"end", "fps", b"fps", "frame_count", b"frame_count", "max_pixels", b"max_pixels", "media", b"media"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame_count", b"frame_count", "media", b"media", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_end", b"_end", "_fps", b"_fps", "_frame_count", b"_frame_count", "_max_pixels", b"_max_pixels", "end", b"end", "fps", b"fps", "frame_count", b"frame_count", "max_pixels", b"max_pixels", "media", b"media", "segment_middles", b"segment_middles", "snap_to_keyframes", b"snap_to_keyframes", "square_pixels", b"square_pixels", "start", b"start", "times", b"times"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_sampling: _TypeAlias = _typing.Literal["frame_count"]  # noqa: Y015
-    _WhichOneofArgType_sampling: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
-    def WhichOneof(self, oneof_group: _WhichOneofArgType_sampling) -> _WhichOneofReturnType_sampling | None: ...
+    _WhichOneofReturnType__end: _TypeAlias = _typing.Literal["end"]  # noqa: Y015
+    _WhichOneofArgType__end: _TypeAlias = _typing.Literal["_end", b"_end"]  # noqa: Y015
+    _WhichOneofReturnType__fps: _TypeAlias = _typing.Literal["fps"]  # noqa: Y015
+    _WhichOneofArgType__fps: _TypeAlias = _typing.Literal["_fps", b"_fps"]  # noqa: Y015
+    _WhichOneofReturnType__frame_count: _TypeAlias = _typing.Literal["frame_count"]  # noqa: Y015
+    _WhichOneofArgType__frame_count: _TypeAlias = _typing.Literal["_frame_count", b"_frame_count"]  # noqa: Y015
+    _WhichOneofReturnType__max_pixels: _TypeAlias = _typing.Literal["max_pixels"]  # noqa: Y015
+    _WhichOneofArgType__max_pixels: _TypeAlias = _typing.Literal["_max_pixels", b"_max_pixels"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__end) -> _WhichOneofReturnType__end | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__fps) -> _WhichOneofReturnType__fps | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__frame_count) -> _WhichOneofReturnType__frame_count | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_pixels) -> _WhichOneofReturnType__max_pixels | None: ...
 
 Global___Video: _TypeAlias = Video  # noqa: Y015
 
@@ -402,7 +452,7 @@ class MediaReceipt(_message.Message):
     visual_tokens: _builtins.int
     visual_cache: Global___VisualCache.ValueType
     decoder: _builtins.str
-    """The decoder that ran. Empty on a cache hit."""
+    """The decoders that ran, such as "nvdec+pyav". Empty on a cache hit."""
     @_builtins.property
     def plan(self) -> Global___FramePlan:
         """Unset for an image."""
@@ -440,7 +490,7 @@ class FramePlan(_message.Message):
     """The number of frames in the whole video."""
     duration_seconds: _builtins.float
     width: _builtins.int
-    """The size of an upright frame, before the model's resizing."""
+    """The size of an upright frame as the model's processor gets it."""
     height: _builtins.int
     @_builtins.property
     def frame_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

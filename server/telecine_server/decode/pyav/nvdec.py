@@ -1,27 +1,15 @@
-"""The `nvdec` decoder: FFmpeg on an NVIDIA GPU's video engines. Frames stay on the device."""
-
-import ctypes
+"""The `nvdec` decoder: FFmpeg on an NVIDIA GPU's video engines. Planes stay on the device."""
 
 from av.codec.hwaccel import HWAccel
 from av.video.frame import VideoFrame
 
-from telecine_server.decode.decoder import Frame
+from telecine_server.decode.decoder import GPU_WORKERS, Frame, format_refusal, has_nvdec_driver
 from telecine_server.decode.index import Track
 from telecine_server.decode.pyav.runs import RunDecoder
 from telecine_server.errors import InvalidRequest
 
-# Each worker holds a CUDA context of several hundred megabytes.
-_WORKERS = 4
-# What every NVDEC from Ampere on decodes.
-_CODECS = ("h264", "hevc", "vp9")
-_PIXEL_FORMATS = ("yuv420p", "yuvj420p")
-_SIDES = range(144, 4097, 2)
-_FULL_RANGE = 2  # AVCOL_RANGE_JPEG
-
 
 class NvdecDecoder(RunDecoder):
-    colour_route = "nv12-torch"
-
     def __init__(self) -> None:
         # FFmpeg refuses a primary context that torch set up, so torch is imported only once a
         # frame has been decoded.
@@ -29,32 +17,27 @@ class NvdecDecoder(RunDecoder):
 
     @staticmethod
     def worker_count() -> int:
-        return _WORKERS
+        return GPU_WORKERS
 
     @staticmethod
     def missing_from_host() -> str | None:
-        try:
-            ctypes.CDLL("libnvcuvid.so.1")
-        except OSError:
-            return "it needs an NVIDIA driver with libnvcuvid.so.1"
-        return None
+        if has_nvdec_driver():
+            return None
+        return (
+            "it needs an NVIDIA driver with libnvcuvid.so.1, which a container gets by having "
+            "video in NVIDIA_DRIVER_CAPABILITIES"
+        )
 
     @staticmethod
-    def refusal(track: Track) -> str | None:
-        if track.codec not in _CODECS or track.pixel_format not in _PIXEL_FORMATS:
-            return f"does not decode {track.codec} in {track.pixel_format}"
-        if track.stored_width not in _SIDES or track.stored_height not in _SIDES:
-            return f"does not decode frames of {track.stored_width}x{track.stored_height}"
-        return None
+    def refusal(track: Track, on_gpu: bool) -> str | None:
+        return format_refusal(track, ("h264", "hevc", "vp9"), on_gpu)
 
-    def convert(self, frame: VideoFrame, track: Track) -> Frame:
+    def convert(self, frame: VideoFrame, track: Track, planes: bool) -> Frame:
+        import torch
         from torch.utils.dlpack import from_dlpack
-
-        from telecine_server.decode.colour import nv12_to_rgb
 
         if (frame.width, frame.height) != (track.stored_width, track.stored_height):
             raise InvalidRequest("nvdec does not decode a video whose size changes part-way")
         # PyAV takes no stream. FFmpeg and torch both use the default one, which orders their work.
         luma, chroma = (from_dlpack(plane.__dlpack__()) for plane in frame.planes)
-        rgb = nv12_to_rgb(luma, chroma, frame.colorspace, frame.color_range == _FULL_RANGE)
-        return rgb.rot90(track.quarter_turns)
+        return torch.cat([luma, chroma.permute(2, 0, 1).reshape(-1, frame.width)])

@@ -6,6 +6,7 @@ from fractions import Fraction
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
+from av.video.reformatter import ColorRange
 from av.video.stream import VideoStream
 
 from telecine_server.decode.index import FrameIndex, Track
@@ -29,22 +30,27 @@ def probe(path: str) -> FrameIndex:
         first = next(container.decode(stream), None)
         if first is None or stream.time_base is None:
             raise InvalidRequest("the video has no frames that can be decoded")
+        aspect = stream.sample_aspect_ratio or Fraction(1)
         track = Track(
             stream=stream.index,
             codec=stream.codec_context.codec.canonical_name,
             pixel_format=first.format.name,
             stored_width=first.width,
             stored_height=first.height,
+            pixel_aspect=(aspect.numerator, aspect.denominator),
+            matrix=first.colorspace,
+            full_range=first.color_range == ColorRange.JPEG or first.format.name.startswith("yuvj"),
             quarter_turns=round(first.rotation / 90) % 4,
             time_base=(stream.time_base.numerator, stream.time_base.denominator),
             end_pts=0,
             seekable=False,
+            interlaced=first.interlaced_frame,
         )
         step = max(round(1 / ((stream.guessed_rate or 25) * Fraction(*track.time_base))), 1)
         kind = container.format.name.split(",")[0]
         one_frame_each = track.codec in _FRAME_PER_PACKET or (track.codec, kind) == ("mpeg4", "mov")
         # Outside MP4 and its like, each field of an interlaced frame may have its own packet.
-        fields = first.interlaced_frame and kind == "mpegts" and track.codec == "h264"
+        fields = track.interlaced and kind == "mpegts" and track.codec == "h264"
         if one_frame_each and not fields and kind in _TIMED_CONTAINERS and first.pts is not None:
             packets = read_packets(path, track.stream)
             if packets and (index := _from_packets(track, packets, first.pts, step)):
@@ -74,14 +80,15 @@ def _from_packets(track: Track, packets: Packets, first_pts: int, step: int) -> 
 
 def _by_decoding(path: str, track: Track, step: int) -> FrameIndex:
     stamps: list[int | None] = []
-    duration = 0
+    is_keyframe, duration = [], 0
     with open_container(path) as container:
         for frame in container.decode(read_only(container, track.stream)):
             stamps.append(frame.pts)
+            is_keyframe.append(frame.key_frame)
             duration = frame.duration
     if None in stamps or len(set(stamps)) < len(stamps):
         pts, duration = np.arange(len(stamps)) * step, step
     else:
         pts = np.sort(np.array(stamps, np.int64))
     end_pts = int(pts[-1]) + (duration or step)
-    return FrameIndex(replace(track, end_pts=end_pts), pts, np.empty(0, np.int64))
+    return FrameIndex(replace(track, end_pts=end_pts), pts, pts[is_keyframe])

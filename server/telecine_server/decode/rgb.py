@@ -1,0 +1,24 @@
+"""Any decoded frame as a picture to look at."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from telecine_server.decode.decoder import Frame
+from telecine_server.decode.index import Track
+
+
+def as_rgb(frame: Frame, track: Track) -> Frame:
+    """Upright RGB, on the device that holds the frame."""
+    if frame.ndim == 3:
+        return frame
+    import torch
+
+    from telecine_kernels.pixels import Colour, planes_to_rgb
+
+    colour = Colour.of(track.matrix, track.full_range)
+    return planes_to_rgb(torch.as_tensor(frame)[None], colour)[0].rot90(track.quarter_turns)
+
+
+def host_rgb(frame: Frame, track: Track) -> NDArray[np.uint8]:
+    rgb = as_rgb(frame, track)
+    return rgb if isinstance(rgb, np.ndarray) else rgb.cpu().numpy()

@@ -1,0 +1,24 @@
+"""Makes a video's pixels on the CPU, by the very operations that its processor uses."""
+
+import torch
+from torchvision.transforms.v2.functional import resize
+from transformers.image_utils import pil_torch_interpolation_mapping
+
+from telecine_server.decode.index import Track
+from telecine_server.models.pixel_steps import PixelSteps
+
+
+class HostPixels:
+    name = "host"
+
+    def __call__(self, frames: torch.Tensor, track: Track, steps: PixelSteps) -> torch.Tensor:
+        """From a stack of upright RGB frames."""
+        frames = frames.permute(0, 3, 1, 2)
+        for size in steps.sizes:
+            frames = resize(frames, size, pil_torch_interpolation_mapping[steps.resample])
+        scale, offset = torch.tensor([steps.scale, steps.offset])[:, :, None, None]
+        height, width = steps.patch
+        patches: torch.Tensor = (
+            (frames * scale + offset).unfold(2, height, height).unfold(3, width, width)
+        )
+        return patches.flatten(2, 3).transpose(1, 2)

@@ -1,0 +1,67 @@
+"""How a video's decoding is cut down, shared out and put back in order."""
+
+import numpy as np
+import pytest
+
+from telecine_server import limits, metrics
+from telecine_server.decode.decoder import decoder_class
+from telecine_server.decode.pyav import packets
+from telecine_server.decode.pyav.probe import probe
+from telecine_server.decode.video_read import Route
+from tests.support.media import clip, decode_from_start, x264, x265
+
+
+async def assert_every_frame(reader, path, route=None):
+    index = await reader.index(path)
+    read = reader.frames(path, index, range(index.frame_count), route)
+    expected = [frame for frame, _ in decode_from_start(path)[1].values()]
+    assert np.array_equal([frame async for frame in read], expected)
+    return read
+
+
+@pytest.fixture
+async def two_decoders(reader):
+    """decord stands where NVDEC would: on the CPU, its frames are pyav's to the bit."""
+    if missing := decoder_class("decord").missing_from_host():
+        pytest.skip(missing)
+    await reader.pool.start("decord", 1)
+    return Route(["decord", "pyav"], False, "")
+
+
+async def test_two_decoders_share_the_runs_of_one_video(reader, two_decoders, tmp_path):
+    read = await assert_every_frame(reader, clip(tmp_path / "clip.mp4", 150), two_decoders)
+    assert read.decoder == "decord+pyav"
+
+
+async def test_the_cpu_takes_over_what_the_other_fails_at(reader, two_decoders, tmp_path, caplog):
+    path = clip(tmp_path / "av1.mp4", codec="libsvtav1", options={"g": "15", "preset": "12"})
+    read = await assert_every_frame(reader, path, two_decoders)
+    assert read.decoder == "pyav"
+    assert "pyav takes over av1.mp4" in caplog.text
+
+
+async def test_order_holds_when_little_can_be_read_ahead(reader, tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "READ_AHEAD_BYTES", 1)
+    await assert_every_frame(reader, clip(tmp_path / "clip.mp4"))
+
+
+@pytest.mark.parametrize(
+    ("encoding", "most"), [(x264("b-pyramid=normal"), 9), (x265("open-gop=0"), 6)]
+)
+async def test_only_one_runs_referenced_frames_are_decoded(reader, tmp_path, encoding, most):
+    path = clip(tmp_path / "clip.mp4", **encoding)
+    decoded = metrics.FRAMES_DECODED.labels("pyav")._value
+    before, index = decoded.get(), await reader.index(path)
+    assert [_ async for _ in reader.frames(path, index, [44])]
+    assert 2 <= decoded.get() - before <= most  # Of the 15 from keyframe 30.
+
+
+def test_an_mp4_is_indexed_without_demuxing_it(tmp_path, monkeypatch):
+    path, demuxed, collect = clip(tmp_path / "clip.mp4", 900), [], packets._collect
+
+    def counting(stream):
+        return collect(demuxed.append(packet) or packet for packet in stream)
+
+    monkeypatch.setattr(packets, "_collect", counting)
+    assert probe(str(path)).frame_count == 900
+    assert len(demuxed) < 200
