@@ -4,12 +4,13 @@ PLATFORM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(PLATFORM)
+SOURCES := $(CURDIR)/clients:$(CURDIR)/kernels:$(CURDIR)/proto:$(CURDIR)/server
 PROTO_OUT ?= proto
 DECODERS := --extra dali --extra decord
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 
-.PHONY: install demo lint test test-all bench proto lock
+.PHONY: install demo lint test test-all bench gpu proto lock
 
 install: $(INSTALLED)
 
@@ -43,7 +44,13 @@ test-all: lint
 
 bench: install
 	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.serving
+
+# Installs nothing, so that it also runs on a GPU host that has only its own Python.
+gpu:
+	PYTHONPATH="$(SOURCES):$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON)) \
+		-m benchmarks.gpu $(ARGS)
 
 proto:
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python -m grpc_tools.protoc -Iproto \

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.ffmpeg_libraries import torchcodec_environment
-from benchmarks.videos import SECONDS, make_video
+from benchmarks.videos import FOLDER, SECONDS, make_video
 from telecine import Client, Message, Query, Video
 from telecine.cli.demo import MODEL
 from telecine.demo.local_server import local_server
@@ -144,13 +144,12 @@ def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--footage", type=Path, help="a video to loop, in place of drawn texture")
     parser.add_argument("--frames", type=int, default=16)
-    parser.add_argument("--folder", type=Path, default=Path("build/videos"))
     parser.add_argument("--peer", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.peer:
         print(json.dumps(_run_peer(*json.loads(args.peer))))
         return
-    videos = [make_video(args.folder, seconds, args.footage) for seconds in SECONDS.values()]
+    videos = [make_video(FOLDER, seconds, args.footage) for seconds in SECONDS.values()]
     figures, clips = _telecine(args.model, videos, args.frames)
     with torchcodec_environment() as env:
         for peer in PEERS:

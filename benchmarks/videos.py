@@ -11,6 +11,7 @@ from PIL import Image
 
 from telecine_server.decode.pyav.write import write_video
 
+FOLDER = Path("build/videos")
 FPS = 30
 # Video-MME's mean lengths.
 SECONDS = {"short": 81, "medium": 516, "long": 2467}
@@ -20,18 +21,18 @@ _LOOP_FRAMES = 600
 _ENCODING = {"b": "800k", "bf": "3", "g": "150", "sc_threshold": "0"}
 
 
-def make_video(folder: Path, seconds: int, footage: Path | None, copy: int = 0) -> Path:
-    """A 720p video of the footage, or of drawn texture, looped. Each `copy` has other bytes."""
+def make_video(folder: Path, seconds: int, footage: Path | None) -> Path:
+    """A 720p video of the footage, or of drawn texture, looped."""
     folder.mkdir(parents=True, exist_ok=True)
     name = footage.stem if footage else "drawn"
-    loop, path = folder / f"{name}-loop.mp4", folder / f"{name}-{seconds}s-{copy}.mp4"
+    loop, path = folder / f"{name}-loop.mp4", folder / f"{name}-{seconds}s.mp4"
     draft = folder / "draft.mp4"
     if not loop.exists():
         pictures = _filmed(footage) if footage else _drawn()
         write_video(draft, islice(pictures, _LOOP_FRAMES), FPS, options=_ENCODING)
         draft.replace(loop)
     if not path.exists():
-        _repeat(loop, draft, seconds * FPS + copy)
+        _repeat(loop, draft, seconds * FPS)
         draft.replace(path)
     return path
 

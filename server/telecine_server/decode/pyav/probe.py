@@ -22,40 +22,52 @@ _TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts", "ivf"}
 
 
 def probe(path: str) -> FrameIndex:
-    with reporting_damage(), open_container(path) as container:
-        stream = read_only(container, _best_video_stream(container).index)
-        if stream.width * stream.height > MAX_PIXELS:
-            raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_PIXELS} pixels")
-        # Only a decoded frame tells the rotation, and where the decodable frames begin.
-        first = next(container.decode(stream), None)
-        if first is None or stream.time_base is None:
-            raise InvalidRequest("the video has no frames that can be decoded")
-        aspect = stream.sample_aspect_ratio or Fraction(1)
-        track = Track(
-            stream=stream.index,
-            codec=stream.codec_context.codec.canonical_name,
-            pixel_format=first.format.name,
-            stored_width=first.width,
-            stored_height=first.height,
-            pixel_aspect=(aspect.numerator, aspect.denominator),
-            matrix=first.colorspace,
-            full_range=first.color_range == ColorRange.JPEG or first.format.name.startswith("yuvj"),
-            quarter_turns=round(first.rotation / 90) % 4,
-            time_base=(stream.time_base.numerator, stream.time_base.denominator),
-            end_pts=0,
-            seekable=False,
-            interlaced=first.interlaced_frame,
-        )
-        step = max(round(1 / ((stream.guessed_rate or 25) * Fraction(*track.time_base))), 1)
-        kind = container.format.name.split(",")[0]
-        one_frame_each = track.codec in _FRAME_PER_PACKET or (track.codec, kind) == ("mpeg4", "mov")
-        # Outside MP4 and its like, each field of an interlaced frame may have its own packet.
-        fields = track.interlaced and kind == "mpegts" and track.codec == "h264"
-        if one_frame_each and not fields and kind in _TIMED_CONTAINERS and first.pts is not None:
+    with reporting_damage():
+        with open_container(path) as container:
+            track, first_pts, step = _first_look(container)
+            kind = container.format.name.split(",")[0]
+        if first_pts is not None and _packets_are_timed_frames(track, kind):
             packets = read_packets(path, track.stream)
-            if packets and (index := _from_packets(track, packets, first.pts, step)):
+            if packets and (index := _from_packets(track, packets, first_pts, step)):
                 return index
         return _by_decoding(path, track, step)
+
+
+def _first_look(container: InputContainer) -> tuple[Track, int | None, int]:
+    """The track, its first frame's time, and the usual time between frames."""
+    stream = read_only(container, _best_video_stream(container).index)
+    if stream.width * stream.height > MAX_PIXELS:
+        raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_PIXELS} pixels")
+    # Only a decoded frame tells the rotation, and where the decodable frames begin.
+    stream.thread_count = 1
+    first = next(container.decode(stream), None)
+    if first is None or stream.time_base is None:
+        raise InvalidRequest("the video has no frames that can be decoded")
+    aspect = stream.sample_aspect_ratio or Fraction(1)
+    track = Track(
+        stream=stream.index,
+        codec=stream.codec_context.codec.canonical_name,
+        pixel_format=first.format.name,
+        stored_width=first.width,
+        stored_height=first.height,
+        pixel_aspect=(aspect.numerator, aspect.denominator),
+        matrix=first.colorspace,
+        full_range=first.color_range == ColorRange.JPEG or first.format.name.startswith("yuvj"),
+        quarter_turns=round(first.rotation / 90) % 4,
+        time_base=(stream.time_base.numerator, stream.time_base.denominator),
+        end_pts=0,
+        seekable=False,
+        interlaced=first.interlaced_frame,
+    )
+    step = max(round(1 / ((stream.guessed_rate or 25) * Fraction(*track.time_base))), 1)
+    return track, first.pts, step
+
+
+def _packets_are_timed_frames(track: Track, container: str) -> bool:
+    if track.interlaced and (track.codec, container) == ("h264", "mpegts"):
+        return False  # Each field may have a packet of its own.
+    one_each = track.codec in _FRAME_PER_PACKET or (track.codec, container) == ("mpeg4", "mov")
+    return one_each and container in _TIMED_CONTAINERS
 
 
 def _best_video_stream(container: InputContainer) -> VideoStream:
@@ -71,7 +83,7 @@ def _from_packets(track: Track, packets: Packets, first_pts: int, step: int) -> 
     """None where timestamps repeat or jump back, as in recordings joined end to end."""
     shown = ~packets.discarded & (packets.pts >= first_pts)
     pts, keyframes = np.sort(packets.pts[shown]), packets.pts[packets.keyframe]
-    ordered = len(np.unique(packets.pts)) == len(packets.pts) and (np.diff(keyframes) > 0).all()
+    ordered = np.diff(np.sort(packets.pts)).all() and (np.diff(keyframes) > 0).all()
     if not (ordered and len(pts) and len(keyframes) and keyframes[0] <= pts[0] == first_pts):
         return None
     end_pts = int(pts[-1]) + (packets.last_duration or step)
