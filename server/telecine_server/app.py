@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import multiprocessing
 import os
 import signal
 from contextlib import suppress
@@ -23,11 +24,16 @@ def serve(settings: Settings) -> None:
     package_log = logging.getLogger("telecine_server")
     package_log.addHandler(handler)
     package_log.setLevel(logging.INFO)
-    # Loading blocks the event loop, so until it is done a signal has to raise.
     for stop in signal.SIGINT, signal.SIGTERM:
-        signal.signal(stop, lambda number, frame: signal.default_int_handler(number, frame))
-    with suppress(KeyboardInterrupt):
-        asyncio.run(_serve(settings))
+        signal.signal(stop, _abandon_loading)
+    asyncio.run(_serve(settings))
+
+
+def _abandon_loading(number: int, frame: object) -> None:
+    """Loading blocks the event loop, and vLLM can swallow an exception raised from here."""
+    for child in multiprocessing.active_children():
+        child.kill()
+    os._exit(128 + number)
 
 
 async def _serve(settings: Settings) -> None:

@@ -1,40 +1,66 @@
-"""Each kernel compiles for real chips, which needs no GPU but cannot be done in the interpreter."""
+"""The kernels compile for real chips. That needs no GPU, but a process without the interpreter."""
 
 import os
 import subprocess
 import sys
 
+import pytest
+import torch
 
-def test_every_kernel_compiles_for_ampere_and_hopper(tmp_path):
+DTYPES = torch.bfloat16, torch.float16, torch.float32
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_each_kernel_compiles_once_whatever_the_sizes(tmp_path, capability):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    sizes = subprocess.check_output([sys.executable, __file__], env=env).split()
-    assert len(sizes) == 2 * 3 * 3
+    sizes = subprocess.check_output([sys.executable, __file__, str(capability)], env=env).split()
+    assert len(sizes) == 3 * len(DTYPES)  # Choices, pixels from planes, and pixels from RGB.
     assert all(int(size) > 1000 for size in sizes)
 
 
-def variants(dtype):
-    """Each kernel's module and function, its argument types and its constants."""
-    from telecine_kernels import choice_head, pixels
+def launch_every_kernel(dtype):
+    from telecine_kernels.choice_head import MAX_TOKENS, choice_head
+    from telecine_kernels.pixels import Colour, PixelPlan, pixels
 
-    types = [dtype, dtype, "*i32", "*i32", "*i32", "*i64", "*fp32"]
-    yield choice_head, choice_head.choice_head_kernel, types, {"HIDDEN": 4096}
-    types = ["*u8", dtype, "*fp32", *["*fp16", "*i32", "*i32"] * 2, *["i32"] * 5, ("fp32",) * 6]
-    for planar in True, False:
-        yield pixels, pixels.pixels_kernel, types, {"PLANAR": planar}
+    for count, height, width in (1, 150, 70), (16, 720, 1280):
+        hidden, head = (torch.zeros(rows, 4096, dtype=dtype) for rows in (count, 10))
+        slots = torch.zeros(count + 1).int()[count % 2 :]
+        choice_head(hidden, head, slots, torch.zeros(4, MAX_TOKENS).int(), torch.ones(4).int())
+        for colour, shape in (
+            (Colour.of(1, False), (height * 3 // 2, width)),
+            (None, (height, width, 3)),
+        ):
+            matrices = torch.ones(64, height), torch.ones(64, width)
+            plan = PixelPlan(*matrices, 0, colour, torch.ones(2, 3), (64, 64), dtype)
+            pixels(torch.zeros(count, *shape, dtype=torch.uint8), plan)
+
+
+def compile_in_place_of_launching(capability):
+    """The wrappers' own arguments then decide each kernel's types, as they do on a GPU."""
+    from types import SimpleNamespace
+
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime import JITFunction, driver
+
+    driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    compiled, run = {}, JITFunction.run
+
+    def compile_only(self, *arguments, warmup, **options):
+        kernel = run(self, *arguments, warmup=True, **options)
+        compiled[kernel.hash] = kernel.asm["cubin"]
+
+    JITFunction.run = compile_only
+    return compiled
 
 
 if __name__ == "__main__":
-    import triton
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    for capability in 80, 90:
-        for dtype in "*bf16", "*fp16", "*fp32":
-            for module, kernel, types, constants in variants(dtype):
-                constants |= module.TILE
-                types = types + ["constexpr"] * len(constants)
-                source = ASTSource(
-                    kernel, dict(zip(kernel.arg_names, types, strict=True)), constants
-                )
-                target, options = GPUTarget("cuda", capability, 32), {"num_warps": module.NUM_WARPS}
-                print(len(triton.compile(source, target, options).asm["cubin"]))
+    cubins = compile_in_place_of_launching(int(sys.argv[1]))
+    for dtype in DTYPES:
+        launch_every_kernel(dtype)
+    print(*map(len, cubins.values()))

@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from telecine import Message, Query, RequestError, Video
 from tests.support.media import clip
-from tests.support.servers import serving, telecine
+from tests.support.servers import eventually, serving, telecine
 
 SERVICE = "telecine.v1.InferenceService"
 
@@ -74,8 +74,25 @@ def test_losing_the_engine_fails_requests_and_ends_the_server(tiny_model, tmp_pa
             list(stream)
         assert raised.value.code == "UNAVAILABLE"
         assert server.process.wait(60) == 1
-        _, alive = psutil.wait_procs(children, 20)
-        assert all(child.status() == psutil.STATUS_ZOMBIE for child in alive)
+        assert_all_end(children)
+
+
+def test_a_killed_server_leaves_no_process(tiny_model, tmp_path):
+    with serving(tiny_model, "vllm", tmp_path) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        server.process.kill()
+        assert_all_end(children)
+
+
+def assert_all_end(processes):
+    def ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    assert processes
+    eventually(lambda: all(map(ended, processes)), seconds=20)
 
 
 def test_what_keeps_it_from_starting_is_named(tiny_server, tiny_model, tmp_path):

@@ -9,7 +9,7 @@ from av.container import InputContainer
 from av.stream import Discard
 from av.video.stream import VideoStream
 
-from telecine_server.errors import InvalidRequest
+from telecine_server.errors import InvalidRequest, ServerError
 
 # Playlists and concat lists are left out: they would have FFmpeg open other files or hosts.
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,gif,ogg,asf,ivf,h264,hevc,yuv4mpegpipe"
@@ -26,6 +26,8 @@ def open_container(path: str, hwaccel: HWAccel | None = None) -> InputContainer:
     except (av.FileNotFoundError, av.PermissionError) as error:
         raise InvalidRequest(f"the file cannot be opened: {error.strerror}") from error
     except av.FFmpegError as error:
+        if hwaccel:  # The file itself has been opened before, to index it.
+            raise ServerError(f"the GPU's decoder does not start: {error.strerror}") from error
         raise InvalidRequest(
             "not a readable video: the file is incomplete, or not MP4, MOV, MKV, WebM, AVI, FLV, "
             "MPEG-TS or another supported format"
@@ -48,3 +50,5 @@ def reporting_damage() -> Iterator[None]:
         yield
     except av.FFmpegError as error:
         raise InvalidRequest(f"the video cannot be decoded: {error.strerror}") from error
+    except IndexError as error:  # From PyAV, when damage makes a new stream appear part-way.
+        raise InvalidRequest("the video is damaged: its streams change part-way") from error

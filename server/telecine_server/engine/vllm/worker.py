@@ -1,5 +1,8 @@
 """vLLM's worker for this platform, with telecine's sampler put into its model runner."""
 
+import multiprocessing
+import os
+import threading
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -11,6 +14,10 @@ else:
 
 
 class TelecineWorker(Worker):  # type: ignore[misc]
+    def init_device(self) -> None:
+        threading.Thread(target=_exit_with_parent, daemon=True).start()
+        super().init_device()
+
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
         # Only this runner has a seam before the LM head. vLLM uses it wherever Triton runs.
@@ -19,3 +26,10 @@ class TelecineWorker(Worker):  # type: ignore[misc]
 
             install_sampler(self.model_runner)
         return times
+
+
+def _exit_with_parent() -> None:
+    """vLLM's engine would outlive a killed server, and keep the GPU's memory."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
