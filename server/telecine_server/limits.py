@@ -1,7 +1,8 @@
 """What one request may ask for, and how much work the server holds at once."""
 
 MAX_FRAMES = 4096
-MAX_PIXELS = 8192 * 8192
+MAX_SIDE = 8192
+MAX_PIXELS = MAX_SIDE**2
 MAX_PARTS = 1024
 MAX_CHOICES = 64
 MAX_TEMPERATURE = 2.0

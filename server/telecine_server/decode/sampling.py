@@ -8,8 +8,8 @@ from fractions import Fraction
 import numpy as np
 
 from telecine_server.decode.index import FrameIndex, Track
-from telecine_server.errors import InvalidRequest
-from telecine_server.limits import MAX_FRAMES, MAX_PIXELS
+from telecine_server.errors import InvalidRequest, OverLimit
+from telecine_server.limits import MAX_FRAMES, MAX_SIDE
 
 Rule = Callable[[FrameIndex], list[int]]
 
@@ -101,8 +101,9 @@ class Sampling:
         height, width = track.stored_height, track.stored_width
         if self.square_pixels:
             width = max(round(width * Fraction(*track.pixel_aspect)), 1)
-        budget = min(self.max_pixels or MAX_PIXELS, MAX_PIXELS)
-        if height * width > budget:
+            if width > MAX_SIDE:
+                raise OverLimit(f"square pixels would make frames {width} wide, over {MAX_SIDE}")
+        if (budget := self.max_pixels) and height * width > budget:
             shrink = math.sqrt(budget / (height * width))
             height = min(max(int(height * shrink), 1), budget)
             width = max(min(int(width * shrink), budget // height), 1)

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from telecine_server import limits
-from telecine_server.errors import InvalidRequest, ServerError
+from telecine_server.errors import InvalidRequest, OverLimit, ServerError
 from tests.support.media import clip
 
 
@@ -61,6 +61,11 @@ async def test_damage_is_reported_and_the_next_video_is_unharmed(reader, tmp_pat
     with pytest.raises(InvalidRequest, match=r"damaged|cannot be decoded"):
         await read(reader, tmp_path / "bad.mp4", 60)
     assert np.array_equal(await read(reader, good), expected)
+
+
+async def test_a_frame_over_the_size_limit(reader, tmp_path):
+    with pytest.raises(OverLimit, match="8200x16"):
+        await read(reader, clip(tmp_path / "wide.mp4", 1, size=(8200, 16)))
 
 
 async def test_a_playlist_cannot_open_another_file(reader, tmp_path):

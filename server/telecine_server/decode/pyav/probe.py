@@ -13,7 +13,7 @@ from telecine_server.decode.index import FrameIndex, Track
 from telecine_server.decode.pyav.container import open_container, read_only, reporting_damage
 from telecine_server.decode.pyav.packets import Packets, read_packets
 from telecine_server.errors import InvalidRequest, OverLimit
-from telecine_server.limits import MAX_PIXELS
+from telecine_server.limits import MAX_SIDE
 
 # Codecs with one frame in each packet. Others have hidden, packed or empty frames.
 _FRAME_PER_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "prores", "ffv1"}
@@ -36,8 +36,8 @@ def probe(path: str) -> FrameIndex:
 def _first_look(container: InputContainer) -> tuple[Track, int | None, int]:
     """The track, its first frame's time, and the usual time between frames."""
     stream = read_only(container, _best_video_stream(container).index)
-    if stream.width * stream.height > MAX_PIXELS:
-        raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_PIXELS} pixels")
+    if max(stream.width, stream.height) > MAX_SIDE:
+        raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_SIDE} pixels a side")
     # Only a decoded frame tells the rotation, and where the decodable frames begin.
     stream.thread_count = 1
     first = next(container.decode(stream), None)
