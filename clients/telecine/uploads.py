@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+import grpc
 from blake3 import blake3
 
 from telecine.errors import RequestError
@@ -60,7 +61,8 @@ class Uploads:
         media_id = self._ids.get(version) or await asyncio.to_thread(_hash, file)
         # The path is only a hint, so a name that is not Unicode may go mangled.
         path = str(file).encode(errors="replace").decode() if isinstance(file, Path) else ""
-        if (await self._stub.FindMedia(pb.FindMediaRequest(media_id=media_id, path=path))).found:
+        search = pb.FindMediaRequest(media_id=media_id, path=path, size=version.size)
+        if (await self._stub.FindMedia(search)).found:
             return media_id
         call = self._stub.UploadMedia()
         try:
@@ -70,6 +72,13 @@ class Uploads:
                     await call.write(pb.UploadMediaRequest(chunk=chunk, size=version.size))
                 await call.done_writing()
             stored: str = (await call).media_id
+        except grpc.aio.AioRpcError as error:
+            # This is all that gRPC says when the connection goes in the middle of a write.
+            if error.code() == grpc.StatusCode.INTERNAL and "from Core" in str(error.details()):
+                raise RequestError(
+                    "UNAVAILABLE", f"the server went away while {file} was sent"
+                ) from None
+            raise
         finally:
             call.cancel()
         if stored != media_id:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from telecine_server import metrics
 from telecine_server.decode.decoder import AUTO, DECODERS, REFERENCE, decoder_class
 from telecine_server.decode.pool import WorkerPool
 from telecine_server.decode.pyav.write import write_video
@@ -45,6 +46,8 @@ async def open_reader(
                 level = logging.WARNING if name in pool.sizes else logging.INFO
                 log.log(level, "decoder %s is left out: %s", name, error)
                 await pool.stop(name)
+        for counter in metrics.DECODES, metrics.FRAMES_DECODED, metrics.FRAMES_USED:
+            counter.clear()  # Of the checks, which were no one's request.
         yield MediaReader(pool, working, want_planes or "nvdec" in working)
     finally:
         await pool.stop()

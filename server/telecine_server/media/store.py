@@ -31,8 +31,7 @@ class MediaStore:
         request = await anext(requests, None)
         if not request or not (size := request.size):
             raise InvalidRequest("the file is empty, or the first message does not give its size")
-        if size > (limit := self._uploads.budget.limit):
-            raise OverLimit(f"the file's {size} bytes are over the upload budget of {limit}")
+        self._check_size(size)
         hasher, received = blake3(), 0
 
         def append(file: BinaryIO, chunk: bytes) -> None:
@@ -51,16 +50,26 @@ class MediaStore:
                 if not self._uploads.publish(draft, hasher.hexdigest()):
                     raise OverLimit("the upload budget is taken up by files in use; try again")
         except OSError as error:
+            # gRPC's Python client loses a status that arrives while it is writing.
+            async for _ in requests:
+                pass
             raise OverLimit(f"the server cannot store the upload: {error.strerror}") from error
         metrics.UPLOADED_BYTES.inc(size)
         return hasher.hexdigest()
 
-    async def has(self, media_id: str, client_path: str) -> bool:
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._uploads.budget.limit):
+            raise OverLimit(f"the file's {size} bytes are over the upload budget of {limit}")
+
+    async def has(self, media_id: str, client_path: str, size: int) -> bool:
         """Whether the id can be used, perhaps because the client's own file is under a root."""
         if client_path and not self._find(media_id):
             with suppress(ServerError):
                 await self._under_root(client_path)
-        return self._find(media_id) is not None
+        if self._find(media_id):
+            return True
+        self._check_size(size)
+        return False
 
     @asynccontextmanager
     async def open(self, media: pb.Media) -> AsyncIterator[MediaFile]:

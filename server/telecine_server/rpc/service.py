@@ -30,7 +30,8 @@ class Service(rpc.InferenceServiceServicer):
         self, request: pb.FindMediaRequest, context: Context
     ) -> pb.FindMediaResponse:
         async with call("FindMedia", context):
-            return pb.FindMediaResponse(found=await self._media.has(request.media_id, request.path))
+            found = await self._media.has(request.media_id, request.path, request.size)
+            return pb.FindMediaResponse(found=found)
 
     async def UploadMedia(
         self, request_iterator: AsyncIterator[pb.UploadMediaRequest], context: Context

@@ -126,8 +126,8 @@ async def assert_conforms(reader, path):
             difference = frame.astype(int) - plain[number][0]
             if reader.route(index.track).colour == "pyav-cpu":
                 assert not difference.any(), f"frame {number} of {indices}"
-            else:  # Converters round differently, and DALI's interpolates chroma.
-                assert np.abs(difference @ LUMA).mean() < 1.6, f"frame {number} of {indices}"
+            else:  # swscale rounds down by a level or two, and DALI interpolates chroma.
+                assert np.abs(difference @ LUMA).mean() < 2.2, f"frame {number} of {indices}"
                 assert np.abs(difference).mean() < 4
         if index.track.seekable:
             times = [plain[number][1] - plain[0][1] for number in indices]

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*telecine_proto/telecine/v1/inference.proto\x12\x0btelecine.v1\"/\n\x05Media\x12\x0c\n\x02id\x18\x01 \x01(\tH\x00\x12\x0e\n\x04path\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"\x99\x02\n\x05Video\x12!\n\x05media\x18\x01 \x01(\x0b\x32\x12.telecine.v1.Media\x12\x18\n\x0b\x66rame_count\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03\x66ps\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\x0fsegment_middles\x18\x04 \x01(\x08\x12\r\n\x05times\x18\x05 \x03(\x01\x12\r\n\x05start\x18\x06 \x01(\x01\x12\x10\n\x03\x65nd\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\nmax_pixels\x18\x08 \x01(\rH\x03\x88\x01\x01\x12\x19\n\x11snap_to_keyframes\x18\t \x01(\x08\x12\x15\n\rsquare_pixels\x18\n \x01(\x08\x42\x0e\n\x0c_frame_countB\x06\n\x04_fpsB\x06\n\x04_endB\r\n\x0b_max_pixels\"k\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.telecine.v1.MediaH\x00\x12#\n\x05video\x18\x03 \x01(\x0b\x32\x12.telecine.v1.VideoH\x00\x42\t\n\x07\x63ontent\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.telecine.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.telecine.v1.Part\"\xba\x01\n\x05Query\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.telecine.v1.Message\x12\x17\n\nmax_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\x05 \x03(\t\x12\x1f\n\x17return_prompt_token_ids\x18\x06 \x01(\x08\x42\r\n\x0b_max_tokensB\x07\n\x05_seed\"\xad\x01\n\x06\x41nswer\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x30\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x19.telecine.v1.FinishReason\x12<\n\x14\x63hoice_probabilities\x18\x03 \x03(\x0b\x32\x1e.telecine.v1.ChoiceProbability\x12%\n\x07receipt\x18\x04 \x01(\x0b\x32\x14.telecine.v1.Receipt\"8\n\x11\x43hoiceProbability\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"\xa1\x02\n\x07Receipt\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x02 \x01(\r\x12\x18\n\x10generated_tokens\x18\x03 \x01(\r\x12(\n\x05media\x18\x04 \x03(\x0b\x32\x19.telecine.v1.MediaReceipt\x12=\n\rstage_seconds\x18\x05 \x03(\x0b\x32&.telecine.v1.Receipt.StageSecondsEntry\x12\x0f\n\x07sampler\x18\x06 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x07 \x03(\r\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x9e\x01\n\x0cMediaReceipt\x12\x10\n\x08media_id\x18\x01 \x01(\t\x12$\n\x04plan\x18\x02 \x01(\x0b\x32\x16.telecine.v1.FramePlan\x12\x15\n\rvisual_tokens\x18\x03 \x01(\r\x12.\n\x0cvisual_cache\x18\x04 \x01(\x0e\x32\x18.telecine.v1.VisualCache\x12\x0f\n\x07\x64\x65\x63oder\x18\x05 \x01(\t\"\x84\x01\n\tFramePlan\x12\x15\n\rframe_indices\x18\x01 \x03(\r\x12\x12\n\ntimestamps\x18\x02 \x03(\x01\x12\x13\n\x0b\x66rame_count\x18\x03 \x01(\r\x12\x18\n\x10\x64uration_seconds\x18\x04 \x01(\x01\x12\r\n\x05width\x18\x05 \x01(\r\x12\x0e\n\x06height\x18\x06 \x01(\r\"\x16\n\x14GetServerInfoRequest\"\xbb\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x03 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x10\n\x08\x64\x65\x63oders\x18\x08 \x03(\t\x12\x14\n\x0cvision_dtype\x18\t \x01(\t\"2\n\x10\x46indMediaRequest\x12\x10\n\x08media_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\"\"\n\x11\x46indMediaResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\"1\n\x12UploadMediaRequest\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\"\'\n\x13UploadMediaResponse\x12\x10\n\x08media_id\x18\x01 \x01(\t\"6\n\x11PlanFramesRequest\x12!\n\x05video\x18\x01 \x01(\x0b\x32\x12.telecine.v1.Video\":\n\x12PlanFramesResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.telecine.v1.FramePlan\"4\n\x0fGenerateRequest\x12!\n\x05query\x18\x01 \x01(\x0b\x32\x12.telecine.v1.Query\"R\n\x10GenerateResponse\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.telecine.v1.AnswerH\x00\x42\x07\n\x05\x65vent\"@\n\x0f\x45valuateRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x05query\x18\x02 \x01(\x0b\x32\x12.telecine.v1.Query\"x\n\x10\x45valuateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.telecine.v1.AnswerH\x00\x12\'\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.telecine.v1.FailureH\x00\x42\x08\n\x06result\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t*P\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x12\n\x0eROLE_ASSISTANT\x10\x02\x12\x0f\n\x0bROLE_SYSTEM\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*\x89\x01\n\x0bVisualCache\x12\x1c\n\x18VISUAL_CACHE_UNSPECIFIED\x10\x00\x12\x15\n\x11VISUAL_CACHE_MISS\x10\x01\x12\x17\n\x13VISUAL_CACHE_DEVICE\x10\x02\x12\x15\n\x11VISUAL_CACHE_HOST\x10\x03\x12\x15\n\x11VISUAL_CACHE_DISK\x10\x04\x32\xf1\x03\n\x10InferenceService\x12V\n\rGetServerInfo\x12!.telecine.v1.GetServerInfoRequest\x1a\".telecine.v1.GetServerInfoResponse\x12J\n\tFindMedia\x12\x1d.telecine.v1.FindMediaRequest\x1a\x1e.telecine.v1.FindMediaResponse\x12R\n\x0bUploadMedia\x12\x1f.telecine.v1.UploadMediaRequest\x1a .telecine.v1.UploadMediaResponse(\x01\x12M\n\nPlanFrames\x12\x1e.telecine.v1.PlanFramesRequest\x1a\x1f.telecine.v1.PlanFramesResponse\x12I\n\x08Generate\x12\x1c.telecine.v1.GenerateRequest\x1a\x1d.telecine.v1.GenerateResponse0\x01\x12K\n\x08\x45valuate\x12\x1c.telecine.v1.EvaluateRequest\x1a\x1d.telecine.v1.EvaluateResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n*telecine_proto/telecine/v1/inference.proto\x12\x0btelecine.v1\"/\n\x05Media\x12\x0c\n\x02id\x18\x01 \x01(\tH\x00\x12\x0e\n\x04path\x18\x02 \x01(\tH\x00\x42\x08\n\x06source\"\x99\x02\n\x05Video\x12!\n\x05media\x18\x01 \x01(\x0b\x32\x12.telecine.v1.Media\x12\x18\n\x0b\x66rame_count\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x10\n\x03\x66ps\x18\x03 \x01(\x01H\x01\x88\x01\x01\x12\x17\n\x0fsegment_middles\x18\x04 \x01(\x08\x12\r\n\x05times\x18\x05 \x03(\x01\x12\r\n\x05start\x18\x06 \x01(\x01\x12\x10\n\x03\x65nd\x18\x07 \x01(\x01H\x02\x88\x01\x01\x12\x17\n\nmax_pixels\x18\x08 \x01(\rH\x03\x88\x01\x01\x12\x19\n\x11snap_to_keyframes\x18\t \x01(\x08\x12\x15\n\rsquare_pixels\x18\n \x01(\x08\x42\x0e\n\x0c_frame_countB\x06\n\x04_fpsB\x06\n\x04_endB\r\n\x0b_max_pixels\"k\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12#\n\x05image\x18\x02 \x01(\x0b\x32\x12.telecine.v1.MediaH\x00\x12#\n\x05video\x18\x03 \x01(\x0b\x32\x12.telecine.v1.VideoH\x00\x42\t\n\x07\x63ontent\"L\n\x07Message\x12\x1f\n\x04role\x18\x01 \x01(\x0e\x32\x11.telecine.v1.Role\x12 \n\x05parts\x18\x02 \x03(\x0b\x32\x11.telecine.v1.Part\"\xba\x01\n\x05Query\x12&\n\x08messages\x18\x01 \x03(\x0b\x32\x14.telecine.v1.Message\x12\x17\n\nmax_tokens\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x13\n\x0btemperature\x18\x03 \x01(\x01\x12\x11\n\x04seed\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x0f\n\x07\x63hoices\x18\x05 \x03(\t\x12\x1f\n\x17return_prompt_token_ids\x18\x06 \x01(\x08\x42\r\n\x0b_max_tokensB\x07\n\x05_seed\"\xad\x01\n\x06\x41nswer\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x30\n\rfinish_reason\x18\x02 \x01(\x0e\x32\x19.telecine.v1.FinishReason\x12<\n\x14\x63hoice_probabilities\x18\x03 \x03(\x0b\x32\x1e.telecine.v1.ChoiceProbability\x12%\n\x07receipt\x18\x04 \x01(\x0b\x32\x14.telecine.v1.Receipt\"8\n\x11\x43hoiceProbability\x12\x0e\n\x06\x63hoice\x18\x01 \x01(\t\x12\x13\n\x0bprobability\x18\x02 \x01(\x01\"\xa1\x02\n\x07Receipt\x12\x15\n\rprompt_tokens\x18\x01 \x01(\r\x12\x1c\n\x14\x63\x61\x63hed_prompt_tokens\x18\x02 \x01(\r\x12\x18\n\x10generated_tokens\x18\x03 \x01(\r\x12(\n\x05media\x18\x04 \x03(\x0b\x32\x19.telecine.v1.MediaReceipt\x12=\n\rstage_seconds\x18\x05 \x03(\x0b\x32&.telecine.v1.Receipt.StageSecondsEntry\x12\x0f\n\x07sampler\x18\x06 \x01(\t\x12\x18\n\x10prompt_token_ids\x18\x07 \x03(\r\x1a\x33\n\x11StageSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\"\x9e\x01\n\x0cMediaReceipt\x12\x10\n\x08media_id\x18\x01 \x01(\t\x12$\n\x04plan\x18\x02 \x01(\x0b\x32\x16.telecine.v1.FramePlan\x12\x15\n\rvisual_tokens\x18\x03 \x01(\r\x12.\n\x0cvisual_cache\x18\x04 \x01(\x0e\x32\x18.telecine.v1.VisualCache\x12\x0f\n\x07\x64\x65\x63oder\x18\x05 \x01(\t\"\x84\x01\n\tFramePlan\x12\x15\n\rframe_indices\x18\x01 \x03(\r\x12\x12\n\ntimestamps\x18\x02 \x03(\x01\x12\x13\n\x0b\x66rame_count\x18\x03 \x01(\r\x12\x18\n\x10\x64uration_seconds\x18\x04 \x01(\x01\x12\r\n\x05width\x18\x05 \x01(\r\x12\x0e\n\x06height\x18\x06 \x01(\r\"\x16\n\x14GetServerInfoRequest\"\xbb\x01\n\x15GetServerInfoResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x14\n\x0cmodel_digest\x18\x03 \x01(\t\x12\x0e\n\x06\x65ngine\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\r\n\x05\x64type\x18\x06 \x01(\t\x12\x15\n\rmax_model_len\x18\x07 \x01(\r\x12\x10\n\x08\x64\x65\x63oders\x18\x08 \x03(\t\x12\x14\n\x0cvision_dtype\x18\t \x01(\t\"@\n\x10\x46indMediaRequest\x12\x10\n\x08media_id\x18\x01 \x01(\t\x12\x0c\n\x04path\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"\"\n\x11\x46indMediaResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\"1\n\x12UploadMediaRequest\x12\r\n\x05\x63hunk\x18\x01 \x01(\x0c\x12\x0c\n\x04size\x18\x02 \x01(\x04\"\'\n\x13UploadMediaResponse\x12\x10\n\x08media_id\x18\x01 \x01(\t\"6\n\x11PlanFramesRequest\x12!\n\x05video\x18\x01 \x01(\x0b\x32\x12.telecine.v1.Video\":\n\x12PlanFramesResponse\x12$\n\x04plan\x18\x01 \x01(\x0b\x32\x16.telecine.v1.FramePlan\"4\n\x0fGenerateRequest\x12!\n\x05query\x18\x01 \x01(\x0b\x32\x12.telecine.v1.Query\"R\n\x10GenerateResponse\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.telecine.v1.AnswerH\x00\x42\x07\n\x05\x65vent\"@\n\x0f\x45valuateRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12!\n\x05query\x18\x02 \x01(\x0b\x32\x12.telecine.v1.Query\"x\n\x10\x45valuateResponse\x12\n\n\x02id\x18\x01 \x01(\t\x12%\n\x06\x61nswer\x18\x02 \x01(\x0b\x32\x13.telecine.v1.AnswerH\x00\x12\'\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x14.telecine.v1.FailureH\x00\x42\x08\n\x06result\"(\n\x07\x46\x61ilure\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t*P\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\r\n\tROLE_USER\x10\x01\x12\x12\n\x0eROLE_ASSISTANT\x10\x02\x12\x0f\n\x0bROLE_SYSTEM\x10\x03*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02*\x89\x01\n\x0bVisualCache\x12\x1c\n\x18VISUAL_CACHE_UNSPECIFIED\x10\x00\x12\x15\n\x11VISUAL_CACHE_MISS\x10\x01\x12\x17\n\x13VISUAL_CACHE_DEVICE\x10\x02\x12\x15\n\x11VISUAL_CACHE_HOST\x10\x03\x12\x15\n\x11VISUAL_CACHE_DISK\x10\x04\x32\xf1\x03\n\x10InferenceService\x12V\n\rGetServerInfo\x12!.telecine.v1.GetServerInfoRequest\x1a\".telecine.v1.GetServerInfoResponse\x12J\n\tFindMedia\x12\x1d.telecine.v1.FindMediaRequest\x1a\x1e.telecine.v1.FindMediaResponse\x12R\n\x0bUploadMedia\x12\x1f.telecine.v1.UploadMediaRequest\x1a .telecine.v1.UploadMediaResponse(\x01\x12M\n\nPlanFrames\x12\x1e.telecine.v1.PlanFramesRequest\x1a\x1f.telecine.v1.PlanFramesResponse\x12I\n\x08Generate\x12\x1c.telecine.v1.GenerateRequest\x1a\x1d.telecine.v1.GenerateResponse0\x01\x12K\n\x08\x45valuate\x12\x1c.telecine.v1.EvaluateRequest\x1a\x1d.telecine.v1.EvaluateResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,12 +33,12 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_RECEIPT_STAGESECONDSENTRY']._loaded_options = None
   _globals['_RECEIPT_STAGESECONDSENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=2468
-  _globals['_ROLE']._serialized_end=2548
-  _globals['_FINISHREASON']._serialized_start=2550
-  _globals['_FINISHREASON']._serialized_end=2645
-  _globals['_VISUALCACHE']._serialized_start=2648
-  _globals['_VISUALCACHE']._serialized_end=2785
+  _globals['_ROLE']._serialized_start=2482
+  _globals['_ROLE']._serialized_end=2562
+  _globals['_FINISHREASON']._serialized_start=2564
+  _globals['_FINISHREASON']._serialized_end=2659
+  _globals['_VISUALCACHE']._serialized_start=2662
+  _globals['_VISUALCACHE']._serialized_end=2799
   _globals['_MEDIA']._serialized_start=59
   _globals['_MEDIA']._serialized_end=106
   _globals['_VIDEO']._serialized_start=109
@@ -66,27 +66,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GETSERVERINFORESPONSE']._serialized_start=1615
   _globals['_GETSERVERINFORESPONSE']._serialized_end=1802
   _globals['_FINDMEDIAREQUEST']._serialized_start=1804
-  _globals['_FINDMEDIAREQUEST']._serialized_end=1854
-  _globals['_FINDMEDIARESPONSE']._serialized_start=1856
-  _globals['_FINDMEDIARESPONSE']._serialized_end=1890
-  _globals['_UPLOADMEDIAREQUEST']._serialized_start=1892
-  _globals['_UPLOADMEDIAREQUEST']._serialized_end=1941
-  _globals['_UPLOADMEDIARESPONSE']._serialized_start=1943
-  _globals['_UPLOADMEDIARESPONSE']._serialized_end=1982
-  _globals['_PLANFRAMESREQUEST']._serialized_start=1984
-  _globals['_PLANFRAMESREQUEST']._serialized_end=2038
-  _globals['_PLANFRAMESRESPONSE']._serialized_start=2040
-  _globals['_PLANFRAMESRESPONSE']._serialized_end=2098
-  _globals['_GENERATEREQUEST']._serialized_start=2100
-  _globals['_GENERATEREQUEST']._serialized_end=2152
-  _globals['_GENERATERESPONSE']._serialized_start=2154
-  _globals['_GENERATERESPONSE']._serialized_end=2236
-  _globals['_EVALUATEREQUEST']._serialized_start=2238
-  _globals['_EVALUATEREQUEST']._serialized_end=2302
-  _globals['_EVALUATERESPONSE']._serialized_start=2304
-  _globals['_EVALUATERESPONSE']._serialized_end=2424
-  _globals['_FAILURE']._serialized_start=2426
-  _globals['_FAILURE']._serialized_end=2466
-  _globals['_INFERENCESERVICE']._serialized_start=2788
-  _globals['_INFERENCESERVICE']._serialized_end=3285
+  _globals['_FINDMEDIAREQUEST']._serialized_end=1868
+  _globals['_FINDMEDIARESPONSE']._serialized_start=1870
+  _globals['_FINDMEDIARESPONSE']._serialized_end=1904
+  _globals['_UPLOADMEDIAREQUEST']._serialized_start=1906
+  _globals['_UPLOADMEDIAREQUEST']._serialized_end=1955
+  _globals['_UPLOADMEDIARESPONSE']._serialized_start=1957
+  _globals['_UPLOADMEDIARESPONSE']._serialized_end=1996
+  _globals['_PLANFRAMESREQUEST']._serialized_start=1998
+  _globals['_PLANFRAMESREQUEST']._serialized_end=2052
+  _globals['_PLANFRAMESRESPONSE']._serialized_start=2054
+  _globals['_PLANFRAMESRESPONSE']._serialized_end=2112
+  _globals['_GENERATEREQUEST']._serialized_start=2114
+  _globals['_GENERATEREQUEST']._serialized_end=2166
+  _globals['_GENERATERESPONSE']._serialized_start=2168
+  _globals['_GENERATERESPONSE']._serialized_end=2250
+  _globals['_EVALUATEREQUEST']._serialized_start=2252
+  _globals['_EVALUATEREQUEST']._serialized_end=2316
+  _globals['_EVALUATERESPONSE']._serialized_start=2318
+  _globals['_EVALUATERESPONSE']._serialized_end=2438
+  _globals['_FAILURE']._serialized_start=2440
+  _globals['_FAILURE']._serialized_end=2480
+  _globals['_INFERENCESERVICE']._serialized_start=2802
+  _globals['_INFERENCESERVICE']._serialized_end=3299
 # @@protoc_insertion_point(module_scope)

@@ -599,20 +599,24 @@ class FindMediaRequest(_message.Message):
 
     MEDIA_ID_FIELD_NUMBER: _builtins.int
     PATH_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
     media_id: _builtins.str
     path: _builtins.str
     """Where the client has the file. If this is under a media root and the hash matches,
     the server reads the file in place.
     """
+    size: _builtins.int
+    """The file's size in bytes. The call fails if the file would have to be uploaded and is too large."""
     def __init__(
         self,
         *,
         media_id: _builtins.str = ...,
         path: _builtins.str = ...,
+        size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["media_id", b"media_id", "path", b"path"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["media_id", b"media_id", "path", b"path", "size", b"size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
