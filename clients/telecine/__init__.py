@@ -3,7 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from telecine.answer import Answer, FramePlan, MediaReceipt, Receipt, Result, ServerInfo
+from telecine.answer import (
+    Answer,
+    FramePlan,
+    MediaReceipt,
+    Receipt,
+    Result,
+    ServerInfo,
+    TokenLogprob,
+)
 from telecine.errors import RequestError, TelecineError
 from telecine.query import Image, MediaId, Message, Query, ServerPath, Video
 
@@ -27,6 +35,7 @@ __all__ = [
     "ServerInfo",
     "ServerPath",
     "TelecineError",
+    "TokenLogprob",
     "Video",
 ]
 

@@ -1,6 +1,6 @@
 """What the server returns. The .proto documents each field."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from telecine.errors import RequestError
 
@@ -37,12 +37,22 @@ class Receipt:
 
 
 @dataclass(frozen=True)
+class TokenLogprob:
+    token_id: int
+    text: str
+    logprob: float
+    likeliest: list["TokenLogprob"]
+
+
+@dataclass(frozen=True)
 class Answer:
     text: str
     finish_reason: str
     """Either "stop" or "length"."""
     choice_probabilities: dict[str, float]
     receipt: Receipt
+    logprobs: list[TokenLogprob] = field(default_factory=list)
+    thinking: str = ""
 
 
 @dataclass(frozen=True)
@@ -66,3 +76,7 @@ class ServerInfo:
     vision_dtype: str
     max_model_len: int
     decoders: list[str]
+    model_revision: str = ""
+    modalities: list[str] = field(default_factory=list)
+    options: dict[str, str] = field(default_factory=dict)
+    library_versions: dict[str, str] = field(default_factory=dict)

@@ -2,8 +2,8 @@
 
 import os
 import zipfile
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Literal, TypeAlias
 
 DEFAULT_SERVER = "127.0.0.1:50051"
@@ -80,5 +80,17 @@ class Query:
     """Replies to choose among, in place of generating text."""
     max_tokens: int | None = None
     temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
     seed: int | None = None
+    stop: Sequence[str] = ()
+    """The answer ends just before the first of these to appear."""
+    logprobs: int | None = None
+    """Return each token's log-probability, with this many of the likeliest tokens."""
+    thinking: bool | None = None
+    """Whether a model that can think does so first. None leaves it to the chat template."""
+    template_options: Mapping[str, str | float | bool] = field(default_factory=dict)
     return_prompt_token_ids: bool = False

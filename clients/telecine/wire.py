@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from telecine.answer import Answer, FramePlan, MediaReceipt, Receipt, ServerInfo
+from telecine.answer import Answer, FramePlan, MediaReceipt, Receipt, ServerInfo, TokenLogprob
 from telecine.errors import RequestError
 from telecine.query import Image, Part, Query, Source, Video
 from telecine_proto import pb
@@ -26,8 +26,9 @@ def _refusing(what: str) -> Iterator[None]:
 
 
 def encode_query(query: Query, media: Media) -> pb.Query:
-    if isinstance(query.choices, str) and query.choices:
-        raise RequestError("INVALID_ARGUMENT", "choices takes a list of strings, not one string")
+    for name, texts in ("choices", query.choices), ("stop", query.stop):
+        if isinstance(texts, str) and texts:
+            raise RequestError("INVALID_ARGUMENT", f"{name} takes a list of strings, not one")
     with _refusing("the query"):
         encoded = pb.Query(
             messages=[
@@ -37,12 +38,11 @@ def encode_query(query: Query, media: Media) -> pb.Query:
                 )
                 for message in query.messages
             ],
-            max_tokens=query.max_tokens,
-            temperature=query.temperature,
-            seed=query.seed,
-            choices=query.choices,
-            return_prompt_token_ids=query.return_prompt_token_ids,
         )
+    for name, value in vars(query).items():
+        if name != "messages":
+            with _refusing(name):
+                encoded.MergeFrom(pb.Query(**{name: value}))
     # Refused here, because gRPC would end the whole stream that the query travels on.
     if (size := encoded.ByteSize()) > _MESSAGE_BYTES:
         raise RequestError("INVALID_ARGUMENT", f"the prompt is too long: {size} bytes, over 4 MiB")
@@ -121,7 +121,14 @@ def decode_answer(answer: pb.Answer) -> Answer:
             sampler=receipt.sampler,
             prompt_token_ids=list(receipt.prompt_token_ids),
         ),
+        logprobs=[_decode_logprob(token) for token in answer.logprobs],
+        thinking=answer.thinking,
     )
+
+
+def _decode_logprob(token: pb.TokenLogprob) -> TokenLogprob:
+    likeliest = [_decode_logprob(other) for other in token.likeliest]
+    return TokenLogprob(token.token_id, token.text, token.logprob, likeliest)
 
 
 def _last_word(enum_name: str) -> str:
@@ -139,6 +146,10 @@ def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
         vision_dtype=info.vision_dtype,
         max_model_len=info.max_model_len,
         decoders=list(info.decoders),
+        model_revision=info.model_revision,
+        modalities=list(info.modalities),
+        options=dict(sorted(info.options.items())),
+        library_versions=dict(sorted(info.library_versions.items())),
     )
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 class Settings:
     model: str
     engine: str
+    sampler: str
     decoder: str
     dtype: str
     max_model_len: int | None

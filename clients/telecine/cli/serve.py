@@ -17,6 +17,11 @@ class Engine(StrEnum):
     transformers = "transformers"
 
 
+class Sampler(StrEnum):
+    auto = "auto"
+    vllm = "vllm"
+
+
 class Dtype(StrEnum):
     auto = "auto"
     bfloat16 = "bfloat16"
@@ -34,6 +39,9 @@ def _budget(what: str) -> typer.models.OptionInfo:
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")],
     engine: Annotated[Engine, typer.Option(help="auto is vLLM if installed.")] = Engine.auto,
+    sampler: Annotated[
+        Sampler, typer.Option(help="vllm turns telecine's sampling kernels off.")
+    ] = Sampler.auto,
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="For gRPC.")] = DEFAULT_SERVER,
     metrics: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For Prometheus.")
@@ -67,6 +75,7 @@ def serve(
             Settings(
                 model=model,
                 engine=engine.value,
+                sampler=sampler.value,
                 decoder=decoder,
                 dtype=dtype.value,
                 max_model_len=max_model_len,

@@ -55,6 +55,11 @@ class InferenceServiceStub(object):
                 request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesRequest.SerializeToString,
                 response_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesResponse.FromString,
                 _registered_method=True)
+        self.Transcribe = channel.unary_unary(
+                '/telecine.v1.InferenceService/Transcribe',
+                request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+                response_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.TranscribeResponse.FromString,
+                _registered_method=True)
         self.Generate = channel.unary_stream(
                 '/telecine.v1.InferenceService/Generate',
                 request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
@@ -99,6 +104,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Transcribe(self, request, context):
+        """Writes down what is said in a video, with times. The result is cached.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Generate(self, request, context):
         """Answers one query: text as it is generated, then the whole answer.
         """
@@ -135,6 +147,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.PlanFrames,
                     request_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesRequest.FromString,
                     response_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesResponse.SerializeToString,
+            ),
+            'Transcribe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Transcribe,
+                    request_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.TranscribeRequest.FromString,
+                    response_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.TranscribeResponse.SerializeToString,
             ),
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
@@ -256,6 +273,33 @@ class InferenceService(object):
             '/telecine.v1.InferenceService/PlanFrames',
             telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesRequest.SerializeToString,
             telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Transcribe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/telecine.v1.InferenceService/Transcribe',
+            telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
+            telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.TranscribeResponse.FromString,
             options,
             channel_credentials,
             insecure,

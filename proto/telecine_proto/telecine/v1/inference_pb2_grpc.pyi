@@ -41,6 +41,8 @@ class InferenceServiceStub:
     """Stores one file, sent in chunks, and names it by its content."""
     PlanFrames: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PlanFramesRequest, _inference_pb2.PlanFramesResponse]
     """Says which frames of a video the model would see, without decoding them."""
+    Transcribe: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]
+    """Writes down what is said in a video, with times. The result is cached."""
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Answers one query: text as it is generated, then the whole answer."""
     Evaluate: _grpc.StreamStreamMultiCallable[_inference_pb2.EvaluateRequest, _inference_pb2.EvaluateResponse]
@@ -59,6 +61,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Stores one file, sent in chunks, and names it by its content."""
     PlanFrames: _aio.UnaryUnaryMultiCallable[_inference_pb2.PlanFramesRequest, _inference_pb2.PlanFramesResponse]  # type: ignore[assignment]
     """Says which frames of a video the model would see, without decoding them."""
+    Transcribe: _aio.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]  # type: ignore[assignment]
+    """Writes down what is said in a video, with times. The result is cached."""
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Answers one query: text as it is generated, then the whole answer."""
     Evaluate: _aio.StreamStreamMultiCallable[_inference_pb2.EvaluateRequest, _inference_pb2.EvaluateResponse]  # type: ignore[assignment]
@@ -98,6 +102,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.PlanFramesResponse, _abc.Awaitable[_inference_pb2.PlanFramesResponse]]:
         """Says which frames of a video the model would see, without decoding them."""
+
+    @_abc_1.abstractmethod
+    def Transcribe(
+        self,
+        request: _inference_pb2.TranscribeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.TranscribeResponse, _abc.Awaitable[_inference_pb2.TranscribeResponse]]:
+        """Writes down what is said in a video, with times. The result is cached."""
 
     @_abc_1.abstractmethod
     def Generate(
