@@ -19,7 +19,9 @@ import torch
 SECTIONS = {
     "host": ["benchmarks.gpu:host"],
     "pixel-kernel": ["benchmarks.gpu_kernels:pixel_kernel"],
-    "choice-kernel": ["benchmarks.gpu_kernels:choice_kernel"],
+    "choice-kernel": ["benchmarks.gpu_sampling:choices"],
+    "fused-head": ["benchmarks.gpu_sampling:fused_head"],
+    "top-k-top-p": ["benchmarks.gpu_sampling:top_k_top_p"],
     "tower": ["benchmarks.gpu_kernels:tower"],
     "tests": ["benchmarks.gpu:tests"],
     **{

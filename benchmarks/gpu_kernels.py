@@ -11,7 +11,6 @@ from torch.nn.functional import interpolate
 from transformers import SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionTransformer
 
-from telecine_kernels.choice_head import MAX_TOKENS, choice_head
 from telecine_kernels.pixels import Colour, pixels, pixels_reference, planes_to_rgb
 from telecine_server.models.attention import SDPA, choose_attention
 from telecine_server.models.device_pixels import DevicePixels
@@ -57,21 +56,6 @@ def pixel_kernel() -> Figures:
             "pytorch_same_steps_ms": milliseconds(partial(pixels_reference, planes, plan)),
             "pytorch_processor_ms": milliseconds(partial(_processors_steps, planes, colour, steps)),
         }
-
-
-def choice_kernel() -> Figures:
-    for size, vocabulary in [(576, 49280), (4096, 151936)] if ON_GPU else [(64, 500)]:
-        head = torch.randn(vocabulary, size, device=DEVICE, dtype=DTYPE)
-        for rows in (1, 16, 256) if ON_GPU else (1,):
-            hidden = torch.randn(rows, size, device=DEVICE, dtype=DTYPE)
-            allowed = torch.randint(vocabulary, (rows, MAX_TOKENS), device=DEVICE).int()
-            slots = torch.arange(rows, device=DEVICE).int()
-            tables = slots, allowed, torch.full_like(slots, 8)
-            yield {
-                "shape": f"{rows} rows, head of {vocabulary}x{size}",
-                "kernel_ms": milliseconds(partial(choice_head, hidden, head, *tables)),
-                "full_head_ms": milliseconds(partial(torch.matmul, hidden, head.T)),
-            }
 
 
 @torch.inference_mode()

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from telecine_kernels.numerics import round_to
+
 # Fixed sizes keep this to one compiled kernel for each model, so that no request waits for another.
 MAX_TOKENS = 128
 TILE = {"MAX_TOKENS": MAX_TOKENS, "BLOCK_HIDDEN": 128}
@@ -49,16 +51,7 @@ def choice_head_kernel(
             other=0.0,
         )
         products += weights.to(tl.float32) * state.to(tl.float32)[None, :]
-    logits = tl.sum(products, axis=1)
-
-    # Round as the full head would. The interpreter's cast to bfloat16 truncates, so round the bits.
-    if head_ptr.dtype.element_ty == tl.bfloat16:
-        bits = logits.to(tl.uint32, bitcast=True)
-        bits = (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16 << 16
-        logits = tl.where(logits == logits, bits.to(tl.float32, bitcast=True), logits)
-    else:
-        logits = logits.to(head_ptr.dtype.element_ty).to(tl.float32)
-
+    logits = round_to(tl.sum(products, axis=1), head_ptr.dtype.element_ty)
     logits = tl.where(used, logits, float("-inf"))
     top = tl.max(logits, axis=0)
     log_total = tl.log(tl.sum(tl.exp(logits - top), axis=0))

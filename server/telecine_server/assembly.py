@@ -51,7 +51,7 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
             decoders=reader.video_decoders,
         )
         visuals, prompts = Visuals(family, reader, cache), PromptBuilder(family)
-        engine = start_engine(chosen_engine, family, max_model_len, settings.device_cache_bytes)
+        engine = start_engine(chosen_engine, family, max_model_len, settings)
         with closing(engine):
             await engine.warm_up(family.visual_token_id, family.hidden_size)
             pipeline = Pipeline(media, visuals, prompts, engine, max_model_len)

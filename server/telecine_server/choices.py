@@ -8,6 +8,8 @@ import numpy as np
 from telecine_server.errors import InvalidRequest, ServerError
 from telecine_server.limits import MAX_CHOICES
 
+NOT_NUMBERS = "the model's scores are not numbers: try --dtype bfloat16 or float32"
+
 
 class Choices:
     """A choice's spaced form is usually one token, " B". For a digit it is two, " " and "2"."""
@@ -48,5 +50,5 @@ class Choices:
             ]
         )
         if not math.isfinite(total := np.logaddexp.reduce(scores)):
-            raise ServerError("the model's scores are not numbers: try --dtype bfloat16 or float32")
+            raise ServerError(NOT_NUMBERS)
         return [math.exp(score - total) for score in scores]

@@ -14,7 +14,7 @@ from telecine_server.models.family import Layout
 from telecine_server.models.prompt import Prompt, PromptBuilder, Turn
 from telecine_server.reply import Reply
 from telecine_server.timing import Stopwatch
-from telecine_server.validation import ROLES, validate
+from telecine_server.validation import ROLES, token_sampling, validate
 from telecine_server.visuals import Plan, Visuals
 
 
@@ -62,11 +62,11 @@ class Pipeline:
                     for item, positions in zip(tokens, prompt.visual_positions, strict=True)
                 ],
                 max_tokens=min(query.max_tokens or limits.DEFAULT_MAX_TOKENS, room),
-                temperature=query.temperature,
-                seed=query.seed if query.HasField("seed") else None,
+                sampling=token_sampling(query),
+                logprobs=query.logprobs if query.HasField("logprobs") else None,
             )
-            reply = Reply(self._engine, request, stopwatch)
-            text = reply.choose(choices) if choices else reply.write(self._prompts.tokenizer)
+            reply = Reply(self._engine, request, self._prompts.tokenizer, stopwatch)
+            text = reply.choose(choices) if choices else reply.write(query.stop)
             async with aclosing(text):
                 async for piece in text:
                     yield piece

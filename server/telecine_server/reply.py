@@ -1,41 +1,58 @@
 """Has the engine answer a prepared prompt, in text or by a choice, and accounts for its work."""
 
+import math
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing
 from dataclasses import replace
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from telecine_proto import pb
 from telecine_server import metrics
-from telecine_server.choices import Choices
+from telecine_server.answer_text import AnswerText
+from telecine_server.choices import NOT_NUMBERS, Choices
 from telecine_server.engine.base import Engine, EngineRequest, Step
+from telecine_server.errors import ServerError
 from telecine_server.timing import Stopwatch
 
 
 class Reply:
     """Run `write` or `choose` to its end, and `answer` is complete but for the media receipts."""
 
-    def __init__(self, engine: Engine, request: EngineRequest, stopwatch: Stopwatch) -> None:
-        self._engine, self._request, self._stopwatch = engine, request, stopwatch
+    def __init__(
+        self, engine: Engine, request: EngineRequest, tokenizer: Tokenizer, stopwatch: Stopwatch
+    ) -> None:
+        self._engine, self._request = engine, request
+        self._tokenizer, self._stopwatch = tokenizer, stopwatch
         self.answer = pb.Answer(receipt=pb.Receipt(prompt_tokens=len(request.token_ids)))
 
-    async def write(self, tokenizer: Tokenizer) -> AsyncGenerator[str, None]:
-        stream = DecodeStream(skip_special_tokens=True)
-        pieces: list[str] = []
+    async def write(self, stops: Sequence[str]) -> AsyncGenerator[str, None]:
+        text, pieces = AnswerText(self._tokenizer, self._request.token_ids, stops), []
         async with aclosing(self._steps(self._request)) as steps:
             async for step in steps:
-                piece = "".join(stream.step(tokenizer, token) or "" for token in step.token_ids)
-                # The space after a template's "Assistant:" is no part of the reply.
-                if piece := piece if pieces else piece.lstrip():
+                if self._request.logprobs is not None:
+                    self._note_logprobs(step, self._request.logprobs)
+                if piece := text.add(step.token_id):
                     pieces.append(piece)
                     yield piece
-        self.answer.text = "".join(pieces)
+                if text.stopped:
+                    break
+        if text.held:
+            yield text.held
+        self.answer.text, self.answer.thinking = "".join(pieces) + text.held, text.thinking
         self.answer.finish_reason = (
-            pb.FINISH_REASON_STOP if step.stopped else pb.FINISH_REASON_LENGTH
+            pb.FINISH_REASON_STOP if step.stopped or text.stopped else pb.FINISH_REASON_LENGTH
         )
+
+    def _note_logprobs(self, step: Step, count: int) -> None:
+        def scored(token: int) -> pb.TokenLogprob:
+            text = self._tokenizer.decode([token], skip_special_tokens=False)
+            return pb.TokenLogprob(token_id=token, text=text, logprob=step.logprobs[token])
+
+        likeliest = sorted(step.logprobs, key=lambda token: (-step.logprobs[token], token))
+        self.answer.logprobs.append(scored(step.token_id))
+        self.answer.logprobs[-1].likeliest.extend(map(scored, likeliest[:count]))
 
     async def choose(self, choices: Choices) -> AsyncGenerator[str, None]:
         request = replace(self._request, max_tokens=1)
@@ -72,7 +89,9 @@ class Reply:
                     metrics.FIRST_TOKEN.observe(self._stopwatch.elapsed)
                     metrics.TOKENS.labels("prompt").inc(receipt.prompt_tokens)
                     metrics.TOKENS.labels("cached_prompt").inc(step.cached_prompt_tokens)
-                receipt.generated_tokens += len(step.token_ids)
-                metrics.TOKENS.labels("generated").inc(len(step.token_ids))
-                metrics.SAMPLED_TOKENS.labels(step.sampler).inc(len(step.token_ids))
+                if math.isnan(step.logprobs.get(step.token_id, 0)):
+                    raise ServerError(NOT_NUMBERS)
+                receipt.generated_tokens += 1
+                metrics.TOKENS.labels("generated").inc()
+                metrics.SAMPLED_TOKENS.labels(step.sampler).inc()
                 yield step

@@ -2,6 +2,7 @@
 
 from telecine_proto import pb
 from telecine_server import limits
+from telecine_server.engine.base import TokenSampling
 from telecine_server.errors import InvalidRequest
 
 ROLES = {
@@ -9,6 +10,16 @@ ROLES = {
     pb.ROLE_USER: "user",
     pb.ROLE_ASSISTANT: "assistant",
     pb.ROLE_SYSTEM: "system",
+}
+_RANGES = {
+    "temperature": (0, 2),
+    "top_k": (0, 2**31 - 1),
+    "top_p": (1e-9, 1),
+    "min_p": (0, 1),
+    "presence_penalty": (-2, 2),
+    "repetition_penalty": (0.1, 10),
+    "seed": (0, 2**63 - 1),
+    "logprobs": (0, limits.MAX_LOGPROBS),
 }
 
 
@@ -24,11 +35,23 @@ def validate(query: pb.Query) -> None:
             raise InvalidRequest(f"message {number} is empty, or has an empty part")
     if query.HasField("max_tokens") and not query.max_tokens:
         raise InvalidRequest("max_tokens must be at least 1")
-    if not 0 <= query.temperature <= limits.MAX_TEMPERATURE:
+    if len(query.stop) > limits.MAX_STOPS or not all(
+        0 < len(stop) <= limits.MAX_STOP_LENGTH for stop in query.stop
+    ):
         raise InvalidRequest(
-            f"temperature must be from 0 to {limits.MAX_TEMPERATURE:g}, not {query.temperature:g}"
+            f"stop takes up to {limits.MAX_STOPS} texts of 1 to {limits.MAX_STOP_LENGTH} characters"
         )
-    if query.choices and query.temperature:
-        raise InvalidRequest("temperature must be 0 with choices: the likeliest is returned")
-    if query.seed < 0:
-        raise InvalidRequest(f"seed must not be negative, as {query.seed} is")
+    given = {field.name: value for field, value in query.ListFields()}
+    for name, (least, most) in _RANGES.items():
+        if name in given and not least <= given[name] <= most:
+            raise InvalidRequest(f"{name} must be from {least} to {most}, not {given[name]}")
+    if query.choices:
+        changed = vars(token_sampling(query)).items() - vars(TokenSampling()).items()
+        unused = {name for name, _ in changed} - {"seed"} | given.keys() & {"stop", "logprobs"}
+        if unused:
+            raise InvalidRequest(f"{min(unused)} cannot go with choices: the likeliest is returned")
+
+
+def token_sampling(query: pb.Query) -> TokenSampling:
+    names = vars(TokenSampling())
+    return TokenSampling(**{f.name: value for f, value in query.ListFields() if f.name in names})

@@ -8,19 +8,29 @@ import pytest
 import torch
 
 DTYPES = torch.bfloat16, torch.float16, torch.float32
+INDEX_TYPES = torch.int32, torch.int64
 
 
 @pytest.mark.parametrize("capability", [80, 90])
 def test_each_kernel_compiles_once_whatever_the_sizes(tmp_path, capability):
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     sizes = subprocess.check_output([sys.executable, __file__, str(capability)], env=env).split()
-    assert len(sizes) == 3 * len(DTYPES)  # Choices, pixels from planes, and pixels from RGB.
+    # Choices, two for pixels, the fused head for three row blocks, tiles of logits, and the join.
+    assert len(sizes) == 8 * len(DTYPES)
     assert all(int(size) > 1000 for size in sizes)
 
 
 def launch_every_kernel(dtype):
     from telecine_kernels.choice_head import MAX_TOKENS, choice_head
     from telecine_kernels.pixels import Colour, PixelPlan, pixels
+    from telecine_kernels.sampling import Draws, sample_head, sample_logits
+
+    head = torch.empty(151936, 1024, dtype=dtype)
+    for count in 1, 2, 16, 17, 33, 64, 256:
+        slots, positions = (torch.zeros(count + 1, dtype=kind)[count % 2 :] for kind in INDEX_TYPES)
+        draws = Draws(slots, positions, torch.zeros(4, 4), torch.zeros(4).long())
+        sample_head(head[:count], head, draws)
+        sample_logits(head.new_empty(count, len(head)), draws)
 
     for count, height, width in (1, 150, 70), (16, 720, 1280):
         hidden, head = (torch.zeros(rows, 4096, dtype=dtype) for rows in (count, 10))
@@ -53,6 +63,7 @@ def compile_in_place_of_launching(capability):
 
     def compile_only(self, *arguments, warmup, **options):
         kernel = run(self, *arguments, warmup=True, **options)
+        assert kernel.metadata.shared <= 99 * 1024  # The least of any chip from sm_80 on.
         compiled[kernel.hash] = kernel.asm["cubin"]
 
     JITFunction.run = compile_only

@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ import typer
 
 from telecine.answer import Answer
 from telecine.cli import sampling
-from telecine.cli.common import Json
+from telecine.cli.common import Json, named_values
 from telecine.errors import TelecineError
 from telecine.query import DEFAULT_SERVER, Image, Message, Query, ServerPath, Video
 
@@ -37,7 +38,23 @@ def ask(
     ] = None,
     max_tokens: Annotated[int | None, typer.Option(min=1, show_default="256")] = None,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
+    top_k: Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")] = 0,
+    top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1.0,
+    min_p: Annotated[float, typer.Option(help="Drop tokens under this share of the best.")] = 0.0,
+    presence_penalty: Annotated[float, typer.Option(help="On tokens in the answer.")] = 0.0,
+    repetition_penalty: Annotated[float, typer.Option(help="On the prompt's too.")] = 1.0,
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    stop: Annotated[list[str] | None, typer.Option(help="End before this. Repeatable.")] = None,
+    logprobs: Annotated[
+        int | None, typer.Option(metavar="N", help="Show log-probabilities, with N alternatives.")
+    ] = None,
+    thinking: Annotated[
+        bool | None, typer.Option(help="Think first.", show_default="the chat template's choice")
+    ] = None,
+    template_option: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="A variable of the chat template. Repeatable."),
+    ] = None,
     on_server: Annotated[
         bool, typer.Option("--on-server", help="FILE is a path under the server's --media-root.")
     ] = False,
@@ -56,7 +73,16 @@ def ask(
         choices=[] if choices is None else [choice.strip() for choice in choices.split(",")],
         max_tokens=max_tokens,
         temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        min_p=min_p,
+        presence_penalty=presence_penalty,
+        repetition_penalty=repetition_penalty,
         seed=seed,
+        stop=stop or (),
+        logprobs=logprobs,
+        thinking=thinking,
+        template_options=named_values("--template-option", template_option),
     )
     with Client(server) as client:
         if as_json:
@@ -65,10 +91,19 @@ def ask(
         for event in client.stream(query):
             if isinstance(event, str):
                 print(_CONTROL_CODES.sub("", event), end="", flush=True)
-                continue
-            print()
-            for choice, probability in event.choice_probabilities.items():
-                print(f"  {choice}  {probability:.3f}")
+            else:
+                _print_details(event)
+
+
+def _print_details(answer: Answer) -> None:
+    print()
+    if answer.thinking:
+        print(_CONTROL_CODES.sub("", f"thinking: {answer.thinking}"), file=sys.stderr)
+    for choice, probability in answer.choice_probabilities.items():
+        print(f"  {choice}  {probability:.3f}")
+    for token in answer.logprobs:
+        likeliest = "".join(f"  {other.text!r} {other.logprob:.3f}" for other in token.likeliest)
+        print(f"  {token.text!r} {token.logprob:.3f}{likeliest and '  |'}{likeliest}")
 
 
 def _flatten(answer: Answer) -> dict[str, Any]:
@@ -77,6 +112,7 @@ def _flatten(answer: Answer) -> dict[str, Any]:
     (media,) = receipt.pop("media")
     plan = media.pop("plan") or {"frame_indices": [], "timestamps": []}
     del receipt["prompt_token_ids"]
-    if not answer.choice_probabilities:
-        del fields["choice_probabilities"]
+    for name in "choice_probabilities", "logprobs", "thinking":
+        if not fields[name]:
+            del fields[name]
     return {**fields, **receipt, **media, **plan}

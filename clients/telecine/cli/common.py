@@ -1,8 +1,9 @@
 """Options and error handling that several commands share."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,6 +11,20 @@ from telecine.errors import TelecineError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Decoder = Annotated[str, typer.Option(metavar="NAME", help="auto, pyav, nvdec, dali or decord.")]
+
+
+def named_values(option: str, pairs: list[str] | None) -> dict[str, Any]:
+    """From NAME=VALUE texts. A value is JSON if it reads as JSON, and else text."""
+    values = {}
+    for pair in pairs or []:
+        name, equals, text = pair.partition("=")
+        if not (name and equals):
+            raise TelecineError(f"{option} takes NAME=VALUE, not {pair!r}")
+        try:
+            values[name] = json.loads(text.lower() if text in ("True", "False") else text)
+        except ValueError:
+            values[name] = text
+    return values
 
 
 @contextmanager

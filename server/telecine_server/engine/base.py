@@ -18,12 +18,26 @@ class VisualInput:
 
 
 @dataclass(frozen=True)
+class TokenSampling:
+    """The protocol's Query documents these, and vLLM's SamplingParams takes them as they are."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+
+
+@dataclass(frozen=True)
 class EngineRequest:
     token_ids: list[int]
     visuals: Sequence[VisualInput]
     max_tokens: int
-    temperature: float = 0.0
-    seed: int | None = None
+    sampling: TokenSampling = TokenSampling()
+    # Each step reports its token's log-probability and at least this many likeliest tokens'.
+    logprobs: int | None = None
     # Tokens whose log-probabilities each step reports.
     scored_tokens: Sequence[int] = ()
     # Whether to pick among the scored tokens alone. Their log-probabilities are then right only up
@@ -33,7 +47,7 @@ class EngineRequest:
 
 @dataclass(frozen=True)
 class Step:
-    token_ids: Sequence[int]  # New since the last step.
+    token_id: int
     sampler: str
     cached_prompt_tokens: int = 0
     logprobs: dict[int, float] = field(default_factory=dict)
@@ -51,7 +65,10 @@ class Engine(ABC):
         """Pay for lazy imports and compilation now, and not in the first user's request."""
         visual = VisualInput("warm-up", torch.zeros(1, hidden_size), np.zeros(1, np.intp))
         request = EngineRequest([visual_token_id], [visual], max_tokens=1)
-        for each in request, replace(request, scored_tokens=[0, 1], only_scored=True):
+        for each in (
+            replace(request, scored_tokens=[0, 1], only_scored=True),
+            replace(request, sampling=TokenSampling(0.7, 20, 0.8, 0.1, 1.5, 1.1), logprobs=1),
+        ):
             async for _ in self.generate(each):
                 pass
 

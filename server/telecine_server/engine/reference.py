@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from transformers import AutoModelForImageTextToText, DynamicCache
 
+from telecine_kernels.cuts_reference import apply_cuts
 from telecine_server.engine.base import Engine, EngineRequest, Step
 from telecine_server.models.family import Family
 
@@ -53,26 +54,40 @@ class TransformersEngine(Engine):
         for visual in request.visuals:
             inputs[0, visual.positions] = visual.embeddings.to(inputs)
         cache = DynamicCache(config=self._model.config)
-        random = torch.Generator()
-        random.manual_seed(random.seed() if request.seed is None else request.seed)
-        scored = sorted(request.scored_tokens)
+        random, seed = torch.Generator(), request.sampling.seed
+        random.manual_seed(random.seed() if seed is None else seed)
+        scored, answer = sorted(request.scored_tokens), list[int]()
         for _ in range(request.max_tokens):
             output = self._model(
                 inputs_embeds=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1
             )
-            logprobs = output.logits[0, -1].cpu().double().log_softmax(-1)
+            logits = output.logits[0, -1].cpu().double()
             if request.only_scored:
-                token = scored[int(logprobs[scored].argmax())]
-            elif request.temperature:
-                weights = ((logprobs - logprobs.max()) / request.temperature).exp()
-                token = int(torch.multinomial(weights, 1, generator=random))
+                token = scored[int(logits[scored].argmax())]
             else:
-                token = int(logprobs.argmax())
-            scores = dict(zip(scored, logprobs[scored].tolist(), strict=True))
-            yield Step([token], self.name, logprobs=scores, stopped=token in self._end_ids)
+                token = _pick(logits, request, answer, random)
+            answer.append(token)
+            reported = [token, *scored, *logits.topk(request.logprobs or 0).indices.tolist()]
+            scores = dict(zip(reported, logits.log_softmax(-1)[reported].tolist(), strict=True))
+            yield Step(token, self.name, logprobs=scores, stopped=token in self._end_ids)
             if token in self._end_ids:
                 return
             inputs = embed(torch.tensor([[token]], device=self._device))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+
+def _pick(
+    logits: torch.Tensor, request: EngineRequest, answer: list[int], random: torch.Generator
+) -> int:
+    sampling, scores = request.sampling, logits.nan_to_num(-1e30, 1e30, -1e30)
+    if (penalty := sampling.repetition_penalty) != 1:
+        seen = [*{*request.token_ids, *answer}]
+        scores[seen] *= penalty ** -scores[seen].sign()
+    scores[answer] -= sampling.presence_penalty
+    if not sampling.temperature:
+        return int(scores.argmax())
+    scores = (scores - scores.max()) / sampling.temperature
+    scores = apply_cuts(scores, sampling.top_k or len(scores), sampling.top_p, sampling.min_p)
+    return int(torch.multinomial(scores.exp(), 1, generator=random))

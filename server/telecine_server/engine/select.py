@@ -5,6 +5,7 @@ from importlib.util import find_spec
 from telecine_server.engine.base import Engine
 from telecine_server.errors import CannotStart
 from telecine_server.models.family import Family
+from telecine_server.settings import Settings
 
 
 def engine_name(asked: str) -> str:
@@ -16,7 +17,7 @@ def engine_name(asked: str) -> str:
     return asked
 
 
-def start_engine(name: str, family: Family, max_model_len: int, device_cache_bytes: int) -> Engine:
+def start_engine(name: str, family: Family, max_model_len: int, settings: Settings) -> Engine:
     if name == "transformers":
         from telecine_server.engine.reference import TransformersEngine
 
@@ -27,4 +28,4 @@ def start_engine(name: str, family: Family, max_model_len: int, device_cache_byt
     prepare_environment(family.device)
     from telecine_server.engine.vllm.engine import VllmEngine
 
-    return VllmEngine(family, max_model_len, device_cache_bytes)
+    return VllmEngine(family, max_model_len, settings)

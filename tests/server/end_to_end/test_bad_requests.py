@@ -29,6 +29,16 @@ def bad_queries(tmp_path):
         "max_tokens": ask("Hello", max_tokens=0),
         "temperature": ask("Hello", temperature=float("nan")),
         "seed": ask("Hello", seed=-1),
+        "top_k cannot be sent": ask("Hello", top_k=-1),
+        "top_k must be": ask("Hello", top_k=2**31),
+        "top_p must be": ask("Hello", top_p=0),
+        "min_p must be": ask("Hello", min_p=1.5),
+        "presence_penalty must be": ask("Hello", presence_penalty=-3),
+        "repetition_penalty must be": ask("Hello", repetition_penalty=0),
+        "logprobs must be": ask("Hello", logprobs=21),
+        "stop takes up to": ask("Hello", stop=[""]),
+        "stop takes a list": ask("Hello", stop="."),
+        "top_p cannot go with choices": ask("Hello", choices=["A", "B"], top_p=0.5),
         "same token": ask("Hello", choices=["A cat", "A dog"]),
     }
     return [

@@ -2,6 +2,8 @@
 
 import asyncio
 
+import pytest
+
 from telecine import AsyncClient, Message, Query, Video
 from tests.support.media import clip
 from tests.support.servers import eventually
@@ -28,6 +30,41 @@ def test_a_seed_repeats_a_sample(server):
         return server.client.generate(Query(COUNT, max_tokens=6, temperature=2, seed=seed)).text
 
     assert sample(1) == sample(1) != sample(2)
+
+
+def test_an_answer_ends_before_a_stop_text(server):
+    whole = server.client.generate(Query(COUNT, max_tokens=7)).text
+    *pieces, answer = server.client.stream(Query(COUNT, max_tokens=500, stop=["zz", whole[3:6]]))
+    assert "".join(pieces) == answer.text == whole[: whole.index(whole[3:6])]
+    assert answer.finish_reason == "stop"
+    assert answer.receipt.generated_tokens <= 7
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"logprobs": 0},
+        {"logprobs": 3},
+        {"logprobs": 0, "temperature": 2, "top_k": 1},
+        {"logprobs": 0, "temperature": 2, "top_p": 0.001},
+        {"logprobs": 0, "temperature": 2, "min_p": 1},
+        {"logprobs": 0, "presence_penalty": -2, "repetition_penalty": 0.5},
+    ],
+)
+def test_the_engines_agree_on_each_option(vllm_server, transformers_server, options):
+    def scores(token):
+        return {each.token_id: each.logprob for each in (token, *token.likeliest)}
+
+    query = Query(COUNT, max_tokens=5, **options)
+    ours, theirs = (each.client.generate(query) for each in (vllm_server, transformers_server))
+    greedy = transformers_server.client.generate(Query(COUNT, max_tokens=5))
+    penalised = "presence_penalty" in options
+    assert ours.receipt.sampler == ("vllm" if penalised or query.logprobs else "triton")
+    assert ours.text == theirs.text == "".join(token.text for token in ours.logprobs).lstrip()
+    assert (ours.text == greedy.text) != penalised
+    for one, other in zip(ours.logprobs, theirs.logprobs, strict=True):
+        assert len(one.likeliest) == query.logprobs
+        assert scores(one) == pytest.approx(scores(other), abs=0.01)
 
 
 def test_leaving_a_stream_stops_the_engine(server):

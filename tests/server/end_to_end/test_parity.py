@@ -130,7 +130,7 @@ def test_choices_are_right_in_a_batch_with_written_answers(vllm_server, cases):
     next(writing)
     answers = [assert_parity(vllm_server.client, *cases[name]) for name in ("video", "image")]
     writing.close()
-    assert "vllm" in {answer.receipt.sampler for answer in answers}
+    assert {answer.receipt.sampler for answer in answers} == {"triton"}
 
 
 def test_without_triton_vllm_gives_the_same_answer(vllm_server, cases, tmp_path):

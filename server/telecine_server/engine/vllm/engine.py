@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing
 from typing import Any
 
@@ -16,9 +16,11 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from telecine_server.engine.base import Engine, EngineRequest, Step, VisualInput
-from telecine_server.engine.vllm.marks import UNRANKED
+from telecine_server.engine.vllm.marks import KERNELS, UNRANKED, wants_kernels
 from telecine_server.errors import CannotStart, Unavailable
+from telecine_server.limits import MAX_LOGPROBS
 from telecine_server.models.family import Family
+from telecine_server.settings import Settings
 
 # GPU memory left outside vLLM for the tower's activations and the frames read ahead.
 _WORKING_BYTES = 4 * 2**30
@@ -27,10 +29,10 @@ _WORKING_BYTES = 4 * 2**30
 class VllmEngine(Engine):
     name = "vllm"
 
-    def __init__(self, family: Family, max_model_len: int, device_cache_bytes: int) -> None:
+    def __init__(self, family: Family, max_model_len: int, settings: Settings) -> None:
         if family.device.type == "cuda":
             free, total = torch.cuda.mem_get_info()
-            share = (free - device_cache_bytes - _WORKING_BYTES) / total - 0.05
+            share = (free - settings.device_cache_bytes - _WORKING_BYTES) / total - 0.05
             if share <= 0:
                 raise CannotStart(f"{free / 2**30:.1f} GiB of free GPU memory is too little")
             platform: dict[str, Any] = {
@@ -47,6 +49,7 @@ class VllmEngine(Engine):
                 dtype=family.precision.language,
                 max_model_len=max_model_len,
                 worker_cls="telecine_server.engine.vllm.worker.TelecineWorker",
+                additional_config={KERNELS: settings.sampler != "vllm"},
                 enable_prefix_caching=True,
                 enable_mm_embeds=True,
                 limit_mm_per_prompt={"image": 0},  # Leaves vLLM's copy of the tower unloaded.
@@ -59,6 +62,7 @@ class VllmEngine(Engine):
             scheduler = config.scheduler_config
             largest = max(max_model_len, scheduler.max_num_batched_tokens)
             scheduler.encoder_cache_size = scheduler.max_num_encoder_input_tokens = largest
+            self._has_kernels = wants_kernels(config)
             self._llm = AsyncLLM.from_vllm_config(config)
         except (RuntimeError, ValueError) as error:
             raise CannotStart(f"vLLM did not start: {str(error).splitlines()[0]}") from error
@@ -67,8 +71,8 @@ class VllmEngine(Engine):
         scored = list(request.scored_tokens) or None
         sampling = SamplingParams(
             max_tokens=request.max_tokens,
-            temperature=request.temperature,
-            seed=request.seed,
+            **vars(request.sampling),
+            logprobs=None if scored else self._logprobs(request.logprobs),
             logprob_token_ids=scored,
             allowed_token_ids=scored if request.only_scored else None,
             flat_logprobs=True,
@@ -79,9 +83,15 @@ class VllmEngine(Engine):
         try:
             async with aclosing(outputs):
                 async for output in outputs:
-                    yield _step(output)
+                    for step in _steps(output):
+                        yield step
         except EngineDeadError as error:
             raise Unavailable("the vLLM engine has stopped") from error
+
+    def _logprobs(self, asked: int | None) -> int | None:
+        if asked:
+            return MAX_LOGPROBS  # vLLM would compile a kernel for each other number.
+        return 0 if self._has_kernels else asked  # The kernels leave their mark in these.
 
     @property
     def alive(self) -> bool:
@@ -114,13 +124,14 @@ def _placeholder(visual: VisualInput) -> Any:
     return PlaceholderRange(offset=first, length=len(is_embed), is_embed=is_embed)
 
 
-def _step(output: Any) -> Step:
+def _steps(output: Any) -> Iterator[Step]:
     (completion,) = output.outputs
-    scores = completion.logprobs
-    return Step(
-        completion.token_ids,
-        sampler="triton" if scores and scores.ranks[0] == UNRANKED else "vllm",
-        cached_prompt_tokens=output.num_cached_tokens or 0,
-        logprobs=dict(zip(scores.token_ids, scores.logprobs, strict=True)) if scores else {},
-        stopped=completion.finish_reason == "stop",
-    )
+    scores, last = completion.logprobs, len(completion.token_ids) - 1
+    for n, token in enumerate(completion.token_ids):
+        yield Step(
+            token,
+            "triton" if scores and scores.ranks[scores.start_indices[n]] == UNRANKED else "vllm",
+            cached_prompt_tokens=output.num_cached_tokens or 0,
+            logprobs={other: each.logprob for other, each in scores[n].items()} if scores else {},
+            stopped=n == last and completion.finish_reason == "stop",
+        )

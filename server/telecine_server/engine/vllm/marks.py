@@ -1,5 +1,14 @@
-"""What telecine's code inside vLLM's worker tells the server through vLLM's own outputs."""
+"""What the server and its code inside vLLM's worker tell each other through vLLM's own fields."""
+
+from typing import Any
+
+KERNELS = "telecine_kernels"  # A key of vLLM's additional_config.
 
 # The rank given to a token that telecine's kernel picked. It never ranks the whole vocabulary,
 # and vLLM's own ranks start at 1.
 UNRANKED = -1
+
+
+def wants_kernels(config: Any) -> bool:
+    # Only this runner has a seam before the LM head. vLLM uses it wherever Triton runs.
+    return bool(config.additional_config[KERNELS] and config.use_v2_model_runner)

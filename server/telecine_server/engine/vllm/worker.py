@@ -7,8 +7,13 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from telecine_server.engine.vllm.marks import wants_kernels
+
 if current_platform.is_cpu():
+    from vllm.v1.sample.ops import topk_topp_sampler
     from vllm.v1.worker.cpu_worker import CPUWorker as Worker
+
+    topk_topp_sampler.HAS_TRITON = False  # Its kernel fails under Triton's interpreter.
 else:
     from vllm.v1.worker.gpu_worker import Worker
 
@@ -20,8 +25,7 @@ class TelecineWorker(Worker):  # type: ignore[misc]
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()
-        # Only this runner has a seam before the LM head. vLLM uses it wherever Triton runs.
-        if self.use_v2_model_runner:
+        if wants_kernels(self.vllm_config):
             from telecine_server.engine.vllm.sampler import install_sampler
 
             install_sampler(self.model_runner)
