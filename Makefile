@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(PLATFORM)
 SOURCES := $(CURDIR)/clients:$(CURDIR)/kernels:$(CURDIR)/proto:$(CURDIR)/server
 PROTO_OUT ?= proto
-DECODERS := --extra dali --extra decord
+EXTRAS := --extra dali --extra decord --extra metrics --extra ocr
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 
@@ -60,6 +60,6 @@ proto:
 
 lock: | $(BIN)/uv
 	$(LOCK) --group bootstrap -o requirements/uv.txt
-	$(LOCK) pyproject.toml --extra vllm $(DECODERS) --group dev -o requirements/cuda.txt
-	$(LOCK) pyproject.toml $(DECODERS) --group dev --group cpu \
+	$(LOCK) pyproject.toml --extra vllm $(EXTRAS) --group dev -o requirements/cuda.txt
+	$(LOCK) pyproject.toml $(EXTRAS) --group dev --group cpu \
 		--override requirements/overrides.txt -o requirements/cpu.txt

@@ -10,7 +10,9 @@ from telecine.answer import (
     Receipt,
     Result,
     ServerInfo,
+    SpeechSegment,
     TokenLogprob,
+    Transcript,
 )
 from telecine.errors import RequestError, TelecineError
 from telecine.query import Image, MediaId, Message, Query, ServerPath, Video
@@ -34,8 +36,10 @@ __all__ = [
     "Result",
     "ServerInfo",
     "ServerPath",
+    "SpeechSegment",
     "TelecineError",
     "TokenLogprob",
+    "Transcript",
     "Video",
 ]
 

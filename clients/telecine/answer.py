@@ -56,6 +56,20 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class SpeechSegment:
+    start: float
+    end: float
+    text: str
+
+
+@dataclass(frozen=True)
+class Transcript:
+    segments: list[SpeechSegment]
+    model: str
+    model_digest: str
+
+
+@dataclass(frozen=True)
 class Result:
     """The outcome of one query among many: an answer or an error."""
 

@@ -10,7 +10,7 @@ from typing import Self, TypeVar
 import grpc
 
 from telecine import wire
-from telecine.answer import Answer, FramePlan, Result, ServerInfo
+from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
 from telecine.errors import RequestError
 from telecine.evaluation_stream import EvaluationStream
 from telecine.query import (
@@ -75,6 +75,26 @@ class AsyncClient:
             return wire.decode_plan((await self._stub.PlanFrames(request)).plan)
 
         return await self._with_media([video.source], send)
+
+    async def preview(
+        self, source: Source, frame_indices: Sequence[int], max_side: int = 192
+    ) -> list[bytes]:
+        """Up to 64 of a video's frames, as small JPEG files."""
+
+        async def send(media: wire.Media) -> list[bytes]:
+            request = wire.encode_preview(media[source], frame_indices, max_side)
+            return list((await self._stub.PreviewFrames(request)).pictures)
+
+        return await self._with_media([source], send)
+
+    async def transcribe(self, source: Source) -> Transcript:
+        """What the server's speech model hears in a video, with times."""
+
+        async def send(media: wire.Media) -> Transcript:
+            request = pb.TranscribeRequest(media=media[source])
+            return wire.decode_transcript(await self._stub.Transcribe(request))
+
+        return await self._with_media([source], send)
 
     async def ask(
         self, *parts: Part, choices: Sequence[str] = (), max_tokens: int | None = None

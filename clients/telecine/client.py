@@ -6,9 +6,9 @@ import threading
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
 from typing import Any, Self, TypeVar
 
-from telecine.answer import Answer, FramePlan, Result, ServerInfo
+from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
 from telecine.async_client import AsyncClient
-from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Part, Query, Video
+from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Part, Query, Source, Video
 
 T = TypeVar("T")
 
@@ -54,6 +54,14 @@ class Client:
 
     def plan(self, video: Video) -> FramePlan:
         return self._wait(self._client.plan(video))
+
+    def preview(
+        self, source: Source, frame_indices: Sequence[int], max_side: int = 192
+    ) -> list[bytes]:
+        return self._wait(self._client.preview(source, frame_indices, max_side))
+
+    def transcribe(self, source: Source) -> Transcript:
+        return self._wait(self._client.transcribe(source))
 
     def ask(
         self, *parts: Part, choices: Sequence[str] = (), max_tokens: int | None = None

@@ -1,12 +1,21 @@
 """Converts between the client's types and the protocol's."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import grpc
 
-from telecine.answer import Answer, FramePlan, MediaReceipt, Receipt, ServerInfo, TokenLogprob
+from telecine.answer import (
+    Answer,
+    FramePlan,
+    MediaReceipt,
+    Receipt,
+    ServerInfo,
+    SpeechSegment,
+    TokenLogprob,
+    Transcript,
+)
 from telecine.errors import RequestError
 from telecine.query import Image, Part, Query, Source, Video
 from telecine_proto import pb
@@ -92,6 +101,18 @@ def decode_plan(plan: pb.FramePlan) -> FramePlan:
         width=plan.width,
         height=plan.height,
     )
+
+
+def decode_transcript(heard: pb.TranscribeResponse) -> Transcript:
+    segments = [SpeechSegment(each.start, each.end, each.text) for each in heard.segments]
+    return Transcript(segments, heard.model, heard.model_digest)
+
+
+def encode_preview(
+    media: pb.Media, frame_indices: Sequence[int], max_side: int
+) -> pb.PreviewFramesRequest:
+    with _refusing("the preview's frames and size"):
+        return pb.PreviewFramesRequest(media=media, frame_indices=frame_indices, max_side=max_side)
 
 
 def decode_answer(answer: pb.Answer) -> Answer:

@@ -11,6 +11,7 @@ from telecine_server import metrics
 from telecine_server.cache.tiers import DiskTier, MemoryTier
 from telecine_server.cache.visual_cache import VisualCache
 from telecine_server.decode.startup import open_reader
+from telecine_server.decode.thumbnails import Thumbnails
 from telecine_server.encoder import runs_kernels
 from telecine_server.engine.base import Engine
 from telecine_server.engine.select import engine_name, start_engine
@@ -22,6 +23,7 @@ from telecine_server.models.prompt import PromptBuilder
 from telecine_server.pipeline import Pipeline
 from telecine_server.rpc.service import Service
 from telecine_server.settings import Settings
+from telecine_server.speech.transcripts import Transcripts
 from telecine_server.storage.folder import Folder
 from telecine_server.visuals import Visuals
 
@@ -55,7 +57,8 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
         with closing(engine):
             await engine.warm_up(family.visual_token_id, family.hidden_size)
             pipeline = Pipeline(media, visuals, prompts, engine, max_model_len)
-            yield Service(info, media, pipeline), engine
+            transcripts = Transcripts(settings.speech_model, settings.cache_dir, reader, device)
+            yield Service(info, media, pipeline, transcripts, Thumbnails(reader)), engine
 
 
 def _watch_gpu_memory(device: torch.device) -> None:

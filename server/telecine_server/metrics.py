@@ -29,6 +29,7 @@ FRAMES_DECODED = Counter(
     "telecine_frames_decoded_total", "Frames decoded, wanted or not.", ["decoder"]
 )
 FRAMES_USED = Counter("telecine_frames_used_total", "Decoded frames that were wanted.", ["decoder"])
+TRANSCRIPTS = Counter("telecine_transcripts_total", "Transcripts: made, or from disk.", ["source"])
 
 CACHE_HITS = Counter("telecine_cache_hits_total", "Visual-token cache hits.", ["tier"])
 CACHE_MISSES = Counter("telecine_cache_misses_total", "Visual-token cache misses.")

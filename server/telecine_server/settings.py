@@ -7,6 +7,7 @@ from pathlib import Path
 @dataclass(frozen=True)
 class Settings:
     model: str
+    speech_model: str
     engine: str
     sampler: str
     decoder: str

@@ -61,6 +61,7 @@ def serving(model, engine, folder, *options, env=None):
     root, cache = folder / "root", folder / "cache"
     root.mkdir(exist_ok=True)
     options = "--engine", engine, "--media-root", root, "--cache-dir", cache, *options
+    options = "--speech-model", "openai/whisper-tiny", *options
     with (
         local_server(str(model), *map(str, options), env=env) as server,
         Client(server.address) as client,

@@ -60,6 +60,9 @@ def serve(
         typer.Option(min=2, help="Most tokens in prompt and answer.", show_default="the model's"),
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="auto keeps the checkpoint's answers.")] = Dtype.auto,
+    speech_model: Annotated[
+        str, typer.Option(metavar="MODEL", help="The Whisper for transcripts, loaded on first use.")
+    ] = "openai/whisper-large-v3-turbo",
     device_cache_gb: Annotated[float, _budget("visual tokens on the model's device")] = 1,
     host_cache_gb: Annotated[float, _budget("visual tokens in host memory")] = 4,
     disk_cache_gb: Annotated[float, _budget("visual tokens on disk")] = 20,
@@ -74,6 +77,7 @@ def serve(
         app.serve(
             Settings(
                 model=model,
+                speech_model=speech_model,
                 engine=engine.value,
                 sampler=sampler.value,
                 decoder=decoder,

@@ -1,4 +1,4 @@
-"""Reads media through the workers: indexes, frames and images."""
+"""Reads media through the workers: indexes, frames, images and sound."""
 
 import asyncio
 from collections.abc import Sequence
@@ -46,6 +46,11 @@ class MediaReader:
         result, pixels = await self._one_array("decode_image", path)
         metrics.DECODES.labels(IMAGE_DECODER).inc()
         return pixels, result["seconds"]
+
+    async def sound(self, path: Path, target: Path) -> None:
+        """Fill an empty file with the video's sound, in the form that `decode.sound` gives."""
+        job = {"job": "decode_sound", "path": str(path), "target": str(target)}
+        await self.pool.run([REFERENCE], job)
 
     async def _one_array(self, job: str, path: Path) -> tuple[Message, Any]:
         arrays = asyncio.Queue[Any]()

@@ -48,6 +48,7 @@ class VideoRead:
         self._decoders = route.decoders
         self._ran: set[str] = set()
         self.seconds = 0.0  # Summed over the workers.
+        self.for_model = True  # The metrics count only the decoding that answers need.
         self._workers = sum(pool.sizes[name] for name in route.decoders)
         # Queueing no more jobs than the workers can take lets other videos' jobs in between.
         self._turns = asyncio.Semaphore(self._workers)
@@ -81,7 +82,8 @@ class VideoRead:
                         raise frame
                     yield frame
                 ahead -= started.popleft().size
-            metrics.DECODES.labels(self.decoder).inc()
+            if self.for_model:
+                metrics.DECODES.labels(self.decoder).inc()
         finally:
             for job in started:
                 job.task.cancel()
@@ -126,5 +128,6 @@ class VideoRead:
             raise ServerError(f"{result['decoder']} did not give frame {remaining[0]}")
         self._ran.add(result["decoder"])
         self.seconds += result["seconds"]
-        metrics.FRAMES_DECODED.labels(result["decoder"]).inc(result["frames_decoded"])
-        metrics.FRAMES_USED.labels(result["decoder"]).inc(len(indices))
+        if self.for_model:
+            metrics.FRAMES_DECODED.labels(result["decoder"]).inc(result["frames_decoded"])
+            metrics.FRAMES_USED.labels(result["decoder"]).inc(len(indices))

@@ -16,6 +16,7 @@ from telecine_server.decode.decoder import decoder_class
 from telecine_server.decode.image import image_size, read_image
 from telecine_server.decode.index import Run, Track
 from telecine_server.decode.pyav.probe import probe
+from telecine_server.decode.pyav.sound import write_sound
 from telecine_server.decode.slot import Slot
 from telecine_server.errors import ServerError
 
@@ -39,6 +40,7 @@ class Worker:
             "decode_runs": self._decode_runs,
             "probe_image": lambda path: {"size": image_size(path)},
             "decode_image": self._decode_image,
+            "decode_sound": self._decode_sound,
         }
         while line := sys.stdin.readline():
             job = json.loads(line)
@@ -66,6 +68,10 @@ class Worker:
 
     def _decode_image(self, path: str) -> Message:
         self._send(read_image(path))
+        return {}
+
+    def _decode_sound(self, path: str, target: str) -> Message:
+        write_sound(path, target)
         return {}
 
     def _send(self, array: Any) -> None:

@@ -1,4 +1,4 @@
-"""The InferenceService: each method hands over to the media store or the pipeline."""
+"""The InferenceService: each method hands over to the part that does its work."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -8,17 +8,25 @@ import grpc
 
 from telecine_proto import pb, rpc
 from telecine_server import limits
+from telecine_server.decode.thumbnails import Thumbnails
 from telecine_server.errors import ServerError
 from telecine_server.media.store import MediaStore
 from telecine_server.pipeline import Pipeline
 from telecine_server.rpc.status import Context, call, counted, send
+from telecine_server.speech.transcripts import Transcripts
 
 
 class Service(rpc.InferenceServiceServicer):
     def __init__(
-        self, info: pb.GetServerInfoResponse, media: MediaStore, pipeline: Pipeline
+        self,
+        info: pb.GetServerInfoResponse,
+        media: MediaStore,
+        pipeline: Pipeline,
+        transcripts: Transcripts,
+        thumbnails: Thumbnails,
     ) -> None:
         self._info, self._media, self._pipeline = info, media, pipeline
+        self._transcripts, self._thumbnails = transcripts, thumbnails
 
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Context
@@ -44,6 +52,19 @@ class Service(rpc.InferenceServiceServicer):
     ) -> pb.PlanFramesResponse:
         async with call("PlanFrames", context):
             return pb.PlanFramesResponse(plan=await self._pipeline.plan_frames(request.video))
+
+    async def PreviewFrames(
+        self, request: pb.PreviewFramesRequest, context: Context
+    ) -> pb.PreviewFramesResponse:
+        async with call("PreviewFrames", context), self._media.open(request.media) as file:
+            pictures = await self._thumbnails.make(file, request.frame_indices, request.max_side)
+            return pb.PreviewFramesResponse(pictures=pictures)
+
+    async def Transcribe(
+        self, request: pb.TranscribeRequest, context: Context
+    ) -> pb.TranscribeResponse:
+        async with call("Transcribe", context), self._media.open(request.media) as file:
+            return await self._transcripts.get(file)
 
     # The streaming methods write their responses. gRPC would leave a generator suspended when its
     # call is cancelled, and so its work running.

@@ -905,6 +905,62 @@ class PlanFramesResponse(_message.Message):
 Global___PlanFramesResponse: _TypeAlias = PlanFramesResponse  # noqa: Y015
 
 @_typing.final
+class PreviewFramesRequest(_message.Message):
+    """The frames to show."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIA_FIELD_NUMBER: _builtins.int
+    FRAME_INDICES_FIELD_NUMBER: _builtins.int
+    MAX_SIDE_FIELD_NUMBER: _builtins.int
+    max_side: _builtins.int
+    """A larger frame is shrunk to this many pixels on its longer side. Up to 1024; 192 if unset."""
+    @_builtins.property
+    def media(self) -> Global___Media: ...
+    @_builtins.property
+    def frame_indices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """From 1 to 64 positions, as in a FramePlan."""
+
+    def __init__(
+        self,
+        *,
+        media: Global___Media | None = ...,
+        frame_indices: _abc.Iterable[_builtins.int] | None = ...,
+        max_side: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["media", b"media"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame_indices", b"frame_indices", "max_side", b"max_side", "media", b"media"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewFramesRequest: _TypeAlias = PreviewFramesRequest  # noqa: Y015
+
+@_typing.final
+class PreviewFramesResponse(_message.Message):
+    """The frames, upright."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PICTURES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def pictures(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """One JPEG file for each index, in the same order."""
+
+    def __init__(
+        self,
+        *,
+        pictures: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pictures", b"pictures"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PreviewFramesResponse: _TypeAlias = PreviewFramesResponse  # noqa: Y015
+
+@_typing.final
 class TranscribeRequest(_message.Message):
     """The video to listen to."""
 
@@ -934,8 +990,11 @@ class TranscribeResponse(_message.Message):
 
     SEGMENTS_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
+    MODEL_DIGEST_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """The speech model's name."""
+    model_digest: _builtins.str
+    """A hash of its weights and configuration."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___SpeechSegment]: ...
     def __init__(
@@ -943,10 +1002,11 @@ class TranscribeResponse(_message.Message):
         *,
         segments: _abc.Iterable[Global___SpeechSegment] | None = ...,
         model: _builtins.str = ...,
+        model_digest: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "segments", b"segments"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "model_digest", b"model_digest", "segments", b"segments"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

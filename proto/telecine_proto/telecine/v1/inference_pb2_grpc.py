@@ -55,6 +55,11 @@ class InferenceServiceStub(object):
                 request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesRequest.SerializeToString,
                 response_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesResponse.FromString,
                 _registered_method=True)
+        self.PreviewFrames = channel.unary_unary(
+                '/telecine.v1.InferenceService/PreviewFrames',
+                request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PreviewFramesRequest.SerializeToString,
+                response_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PreviewFramesResponse.FromString,
+                _registered_method=True)
         self.Transcribe = channel.unary_unary(
                 '/telecine.v1.InferenceService/Transcribe',
                 request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.TranscribeRequest.SerializeToString,
@@ -104,6 +109,13 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def PreviewFrames(self, request, context):
+        """Gives small pictures of a video's frames, for showing people what the model saw.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Transcribe(self, request, context):
         """Writes down what is said in a video, with times. The result is cached.
         """
@@ -147,6 +159,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.PlanFrames,
                     request_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesRequest.FromString,
                     response_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesResponse.SerializeToString,
+            ),
+            'PreviewFrames': grpc.unary_unary_rpc_method_handler(
+                    servicer.PreviewFrames,
+                    request_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PreviewFramesRequest.FromString,
+                    response_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PreviewFramesResponse.SerializeToString,
             ),
             'Transcribe': grpc.unary_unary_rpc_method_handler(
                     servicer.Transcribe,
@@ -273,6 +290,33 @@ class InferenceService(object):
             '/telecine.v1.InferenceService/PlanFrames',
             telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesRequest.SerializeToString,
             telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PlanFramesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PreviewFrames(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/telecine.v1.InferenceService/PreviewFrames',
+            telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PreviewFramesRequest.SerializeToString,
+            telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.PreviewFramesResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,6 +41,8 @@ class InferenceServiceStub:
     """Stores one file, sent in chunks, and names it by its content."""
     PlanFrames: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PlanFramesRequest, _inference_pb2.PlanFramesResponse]
     """Says which frames of a video the model would see, without decoding them."""
+    PreviewFrames: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PreviewFramesRequest, _inference_pb2.PreviewFramesResponse]
+    """Gives small pictures of a video's frames, for showing people what the model saw."""
     Transcribe: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]
     """Writes down what is said in a video, with times. The result is cached."""
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
@@ -61,6 +63,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Stores one file, sent in chunks, and names it by its content."""
     PlanFrames: _aio.UnaryUnaryMultiCallable[_inference_pb2.PlanFramesRequest, _inference_pb2.PlanFramesResponse]  # type: ignore[assignment]
     """Says which frames of a video the model would see, without decoding them."""
+    PreviewFrames: _aio.UnaryUnaryMultiCallable[_inference_pb2.PreviewFramesRequest, _inference_pb2.PreviewFramesResponse]  # type: ignore[assignment]
+    """Gives small pictures of a video's frames, for showing people what the model saw."""
     Transcribe: _aio.UnaryUnaryMultiCallable[_inference_pb2.TranscribeRequest, _inference_pb2.TranscribeResponse]  # type: ignore[assignment]
     """Writes down what is said in a video, with times. The result is cached."""
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
@@ -102,6 +106,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.PlanFramesResponse, _abc.Awaitable[_inference_pb2.PlanFramesResponse]]:
         """Says which frames of a video the model would see, without decoding them."""
+
+    @_abc_1.abstractmethod
+    def PreviewFrames(
+        self,
+        request: _inference_pb2.PreviewFramesRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.PreviewFramesResponse, _abc.Awaitable[_inference_pb2.PreviewFramesResponse]]:
+        """Gives small pictures of a video's frames, for showing people what the model saw."""
 
     @_abc_1.abstractmethod
     def Transcribe(

@@ -33,6 +33,13 @@ def probe(path: str) -> FrameIndex:
         return _by_decoding(path, track, step)
 
 
+def first_frame_seconds(path: str) -> float:
+    """On the container's clock, which its other streams share."""
+    with open_container(path) as container:
+        track, first_pts, _ = _first_look(container)
+    return float((first_pts or 0) * Fraction(*track.time_base))
+
+
 def _first_look(container: InputContainer) -> tuple[Track, int | None, int]:
     """The track, its first frame's time, and the usual time between frames."""
     stream = read_only(container, _best_video_stream(container).index)

@@ -1,0 +1,7 @@
+"""The form in which sound passes from a worker to the server: a file of mono samples."""
+
+import numpy as np
+
+SAMPLE_RATE = 16_000
+SAMPLE = np.dtype("<i2")
+MAX_SOUND_HOURS = 24

@@ -1,0 +1,1 @@
+"""Timed transcripts of what is said in a video."""
