@@ -65,7 +65,8 @@ def tower() -> Figures:
     sizes = {"hidden_size": 768, "num_attention_heads": 12, "patch_size": 16}
     for attention in dict.fromkeys([SDPA, choose_attention(DEVICE, DTYPE, 64)]):
         config = SmolVLMVisionConfig(image_size=side, num_hidden_layers=layers, **sizes)
-        model = SmolVLMVisionTransformer._from_config(config, attn_implementation=attention)
+        model = SmolVLMVisionTransformer._from_config(config)
+        model.config._attn_implementation = attention
         model.to(DEVICE, DTYPE)
         for count in (8, 16, 32, 64) if ON_GPU else (1,):
             frames = torch.randn(count, 3, side, side, device=DEVICE, dtype=DTYPE)

@@ -2,11 +2,9 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
-from importlib.metadata import version
 
 import torch
 
-from telecine_proto import pb
 from telecine_server import metrics
 from telecine_server.cache.tiers import DiskTier, MemoryTier
 from telecine_server.cache.visual_cache import VisualCache
@@ -16,11 +14,16 @@ from telecine_server.encoder import runs_kernels
 from telecine_server.engine.base import Engine
 from telecine_server.engine.select import engine_name, start_engine
 from telecine_server.errors import CannotStart
+from telecine_server.info import describe
 from telecine_server.media.store import MediaStore
-from telecine_server.models.family import load_family
-from telecine_server.models.precision import dtype_name
+from telecine_server.models.family import ModelOptions
+from telecine_server.models.load import load_family
+from telecine_server.models.lora import Lora
 from telecine_server.models.prompt import PromptBuilder
+from telecine_server.models.tower import TowerFamily
 from telecine_server.pipeline import Pipeline
+from telecine_server.planning import Planner
+from telecine_server.prompting import Prompter
 from telecine_server.rpc.service import Service
 from telecine_server.settings import Settings
 from telecine_server.speech.transcripts import Transcripts
@@ -34,29 +37,21 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
     chosen_engine = engine_name(settings.engine)
     _watch_gpu_memory(device)
     media, cache = _open_storage(settings, device)
-    async with open_reader(settings.decoder, runs_kernels(device), device.type == "cuda") as reader:
-        family = load_family(settings.model, device, settings.dtype)
-        max_model_len = settings.max_model_len or family.context_length
-        if max_model_len > family.context_length:
-            raise CannotStart(
-                f"--max-model-len {max_model_len} is over the model's {family.context_length}"
-            )
-        info = pb.GetServerInfoResponse(
-            version=version("telecine"),
-            model=settings.model,
-            model_digest=family.checkpoint.digest(),
-            engine=chosen_engine,
-            device=torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
-            dtype=dtype_name(family.precision.language),
-            vision_dtype=dtype_name(family.precision.vision),
-            max_model_len=max_model_len,
-            decoders=reader.video_decoders,
-        )
-        visuals, prompts = Visuals(family, reader, cache), PromptBuilder(family)
-        engine = start_engine(chosen_engine, family, max_model_len, settings)
-        with closing(engine):
-            await engine.warm_up(family.visual_token_id, family.hidden_size)
-            pipeline = Pipeline(media, visuals, prompts, engine, max_model_len)
+    lora = Lora(settings.lora) if settings.lora else None
+    options = ModelOptions(
+        settings.dtype, settings.revision, settings.video_options, settings.image_options
+    )
+    family = load_family(settings.model, device, options)
+    on_gpu = device.type == "cuda"
+    # The pixel kernel takes a frame's planes. Without it, only NVDEC is worth having them for.
+    planes = runs_kernels(device) if isinstance(family, TowerFamily) else None if on_gpu else False
+    async with open_reader(settings.decoder, planes, on_gpu) as reader:
+        visuals, planner = Visuals(family, reader, cache), Planner(family, reader)
+        with closing(start_engine(chosen_engine, family, settings, lora)) as engine:
+            await engine.warm_up()
+            prompter = Prompter(media, planner, PromptBuilder(family), engine.max_model_len)
+            pipeline = Pipeline(prompter, visuals, engine)
+            info = describe(settings, family, lora, engine, reader.video_decoders)
             transcripts = Transcripts(settings.speech_model, settings.cache_dir, reader, device)
             yield Service(info, media, pipeline, transcripts, Thumbnails(reader)), engine
 

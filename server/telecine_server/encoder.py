@@ -1,4 +1,4 @@
-"""Puts frames through the model's pixel steps and vision tower, a chunk at a time."""
+"""Makes what is cached of an image or video, a chunk at a time: visual tokens, or plain frames."""
 
 import asyncio
 import os
@@ -6,25 +6,31 @@ import time
 from collections.abc import AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from telecine_server import metrics
 from telecine_server.decode.decoder import Frame
 from telecine_server.decode.index import Track
+from telecine_server.decode.rgb import as_rgb
 from telecine_server.errors import OverLimit
-from telecine_server.models.family import Family
-from telecine_server.models.host_pixels import HostPixels
-from telecine_server.models.pixel_steps import PixelSteps
+from telecine_server.models.family import Layout
+from telecine_server.models.host_pixels import HostPixels, resized
+from telecine_server.models.tower import TowerFamily
 from telecine_server.timing import Stopwatch
 
 if TYPE_CHECKING:
     from telecine_server.models.device_pixels import DevicePixels
 
+T = TypeVar("T")
+
 # Fixed, so that a video's tokens do not depend on what else is running. A GPU gets some 30,000
 # patches at once. A CPU gains nothing from batches, and small ones let a cancelled query stop soon.
-_FRAMES_PER_CHUNK = {"cpu": 2, "cuda": 32}
+_PIXELS_PER_CHUNK = {"cpu": 2 * 512**2, "cuda": 32 * 512**2}
+_TILE = 512, 512
+_MOST_FRAMES = 32
+_MOST_DECODED_PIXELS = 32 * 1920 * 1080
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -40,55 +46,75 @@ def video_pixels(device: torch.device, dtype: torch.dtype) -> "HostPixels | Devi
 
 
 class Encoder:
-    def __init__(self, family: Family) -> None:
+    """Tokens go straight to host memory, so the device holds one chunk however long the video."""
+
+    def __init__(self, family: TowerFamily) -> None:
         self._family = family
-        self._chunk = _FRAMES_PER_CHUNK[family.device.type]
         self._thread = ThreadPoolExecutor(1, "encoder")
-        self.video_pixels = video_pixels(family.device, family.precision.vision)
+        self._pixels = video_pixels(family.device, family.precision.vision)
+        self.pixels_name = self._pixels.name
 
-    async def encode_image(self, image: Frame, stopwatch: Stopwatch) -> torch.Tensor:
+    def nbytes(self, layout: Layout, frames: int) -> int:
+        return layout.tokens * self._family.token_width * self._family.precision.vision.itemsize
+
+    async def image(self, image: Frame, layout: Layout, stopwatch: Stopwatch) -> torch.Tensor:
         to_pixels = partial(self._family.image_pixels, torch.as_tensor(image))
-        tokens = await self._tokens(to_pixels, stopwatch)
-        metrics.ENCODES.inc()
-        return torch.cat(tokens)
+        tokens, filled = self._room_for(layout), 0
+        for batch in (await self._run("pixels", to_pixels, stopwatch)).split(self._chunk(_TILE)):
+            filled += await self._encode(batch, layout, tokens[filled:], stopwatch)
+        return _whole(tokens, filled)
 
-    async def encode_video(
-        self, frames: AsyncIterable[Frame], track: Track, steps: PixelSteps, stopwatch: Stopwatch
+    async def video(
+        self,
+        frames: AsyncIterable[Frame],
+        count: int,
+        track: Track,
+        layout: Layout,
+        stopwatch: Stopwatch,
     ) -> torch.Tensor:
-        def to_pixels(chunk: list[Frame]) -> torch.Tensor:
-            device = self._family.device
-            moved = [torch.as_tensor(frame).to(device, non_blocking=True) for frame in chunk]
-            return self.video_pixels(torch.stack(moved), track, steps)
+        steps, device = layout.steps, self._family.device
+        assert steps
 
-        chunk: list[Frame] = []
-        tokens = []
+        def to_pixels() -> torch.Tensor:
+            moved = [torch.as_tensor(frame).to(device, non_blocking=True) for frame in chunk]
+            return self._pixels(torch.stack(moved), track, steps)
+
+        size = self._chunk(steps.sizes[-1], _MOST_DECODED_PIXELS // (track.height * track.width))
+        tokens, filled, chunk = self._room_for(layout), 0, list[Frame]()
         async for frame in frames:
             chunk.append(frame)
-            if len(chunk) == self._chunk:
-                tokens += await self._tokens(partial(to_pixels, chunk), stopwatch)
+            count -= 1
+            if len(chunk) == size or not count:
+                pixels = await self._run("pixels", to_pixels, stopwatch)
+                filled += await self._encode(pixels, layout, tokens[filled:], stopwatch)
                 chunk = []
-        if chunk:
-            tokens += await self._tokens(partial(to_pixels, chunk), stopwatch)
-        metrics.ENCODES.inc()
-        return torch.cat(tokens)
+        return _whole(tokens, filled)
 
-    async def _tokens(
-        self, to_pixels: Callable[[], torch.Tensor], stopwatch: Stopwatch
-    ) -> list[torch.Tensor]:
-        pixels = await self._run("pixels", to_pixels, stopwatch)
-        return [
-            await self._run("encode", partial(self._family.encode, batch), stopwatch)
-            for batch in pixels.split(self._chunk)
-        ]
+    def _chunk(self, size: tuple[int, int], most: int = _MOST_FRAMES) -> int:
+        """An even number, since some towers take frames in pairs."""
+        fitting = _PIXELS_PER_CHUNK[self._family.device.type] // (size[0] * size[1])
+        return max(min(fitting, most, _MOST_FRAMES) // 2, 1) * 2
 
-    async def _run(
-        self, stage: str, step: Callable[[], torch.Tensor], stopwatch: Stopwatch
-    ) -> torch.Tensor:
-        def timed() -> tuple[torch.Tensor, float]:
+    def _room_for(self, layout: Layout) -> torch.Tensor:
+        family = self._family
+        return torch.empty(layout.tokens, family.token_width, dtype=family.precision.vision)
+
+    async def _encode(
+        self, pixels: torch.Tensor, layout: Layout, room: torch.Tensor, stopwatch: Stopwatch
+    ) -> int:
+        def encode() -> int:
+            made = self._family.encode(pixels.to(self._family.device, room.dtype), layout)
+            room[: len(made)] = made
+            return len(made)
+
+        return await self._run("encode", encode, stopwatch)
+
+    async def _run(self, stage: str, step: Callable[[], T], stopwatch: Stopwatch) -> T:
+        def timed() -> tuple[T, float]:
             started = time.perf_counter()
             with torch.inference_mode():
                 result = step()
-            if result.is_cuda:
+            if self._family.device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
             return result, time.perf_counter() - started
 
@@ -100,3 +126,44 @@ class Encoder:
         stopwatch.add(stage, seconds)
         stopwatch.add("wait", time.perf_counter() - asked - seconds)
         return result
+
+
+def _whole(tokens: torch.Tensor, filled: int) -> torch.Tensor:
+    if filled != len(tokens):
+        raise RuntimeError(f"planned {len(tokens)} tokens, made {filled}")
+    metrics.ENCODES.inc()
+    return tokens
+
+
+class FrameKeeper:
+    """The general route's stand-in for an encoder. It keeps [frames, height, width, 3] of RGB."""
+
+    pixels_name = "frames"
+
+    def nbytes(self, layout: Layout, frames: int) -> int:
+        return frames * 3 * layout.steps.patch[0] * layout.steps.patch[1] if layout.steps else 0
+
+    async def image(self, image: Frame, layout: Layout, stopwatch: Stopwatch) -> torch.Tensor:
+        return torch.as_tensor(image)[None]
+
+    async def video(
+        self,
+        frames: AsyncIterable[Frame],
+        count: int,
+        track: Track,
+        layout: Layout,
+        stopwatch: Stopwatch,
+    ) -> torch.Tensor:
+        steps = layout.steps
+        assert steps
+        kept = torch.empty(count, *steps.patch, 3, dtype=torch.uint8)
+        places = iter(kept)
+
+        def keep(frame: Frame) -> None:
+            rgb = torch.as_tensor(as_rgb(frame, track)).cpu()
+            next(places).copy_(resized(rgb[None], steps)[0].permute(1, 2, 0))
+
+        async for frame in frames:
+            with stopwatch.stage("pixels"):
+                await asyncio.to_thread(keep, frame)
+        return kept

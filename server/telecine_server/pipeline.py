@@ -1,71 +1,64 @@
-"""A query's whole path: media, plan, prompt, visual tokens, engine, answer."""
+"""A query's whole path: plan and prompt, visual tokens, engine, answer."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import replace
 
 from telecine_proto import pb
 from telecine_server import limits, metrics
 from telecine_server.choices import Choices
 from telecine_server.engine.base import Engine, EngineRequest, VisualInput
-from telecine_server.errors import InvalidRequest, OverLimit, ServerError
-from telecine_server.media.store import MediaStore
-from telecine_server.models.family import Layout
-from telecine_server.models.prompt import Prompt, PromptBuilder, Turn
+from telecine_server.errors import OverLimit
+from telecine_server.planning import Plan
+from telecine_server.prompting import Prompter, naming_media
 from telecine_server.reply import Reply
 from telecine_server.timing import Stopwatch
-from telecine_server.validation import ROLES, token_sampling, validate
-from telecine_server.visuals import Plan, Visuals
+from telecine_server.validation import token_sampling, validate
+from telecine_server.visuals import Tokens, Visuals
 
 
 class Pipeline:
-    def __init__(
-        self,
-        media: MediaStore,
-        visuals: Visuals,
-        prompts: PromptBuilder,
-        engine: Engine,
-        max_model_len: int,
-    ) -> None:
-        self._media, self._visuals, self._prompts, self._engine = media, visuals, prompts, engine
-        self._max_model_len = max_model_len
+    def __init__(self, prompter: Prompter, visuals: Visuals, engine: Engine) -> None:
+        self._prompter, self._visuals, self._engine = prompter, visuals, engine
         self._accepted = 0
         self._running = asyncio.Semaphore(limits.RUNNING_QUERIES)
 
     async def plan_frames(self, video: pb.Video) -> pb.FramePlan:
-        async with self._media.open(video.media) as file:
-            plan = await self._visuals.plan_video(file, video)
+        async with AsyncExitStack() as held:
+            plan = await self._prompter.plan_video(video, held)
         assert plan.video
         return plan.video.frames
 
     async def answer(self, query: pb.Query) -> AsyncGenerator[str | pb.Answer, None]:
         """Yield text as it is generated, then the answer. Closing this frees the query's work."""
-        stopwatch = Stopwatch()
+        stopwatch, builder = Stopwatch(), self._prompter.builder
         validate(query)
-        choices = Choices(query.choices, self._prompts.encode) if query.choices else None
+        choices = Choices(query.choices, builder.encode) if query.choices else None
+        shortest_answer = 2 if choices and choices.tokens_after_space else 1
         async with AsyncExitStack() as held:
             with metrics.QUEUED.track_inprogress():
                 await held.enter_async_context(self._admitted(stopwatch))
                 with stopwatch.stage("plan"):
-                    plans, prompt = await self._plan(query, held)
-                    room = self._room_to_answer(prompt, choices)
-                tokens = []
-                for position, plan in enumerate(plans):
-                    with _naming_media(position, query):
-                        holding = self._visuals.hold(plan, stopwatch)
-                        tokens.append(await held.enter_async_context(holding))
+                    plans, prompt = await self._prompter.prompt(query, shortest_answer, held)
+                tokens = await self._hold_tokens(query, plans, held, stopwatch)
+                request = EngineRequest(
+                    prompt.token_ids,
+                    [
+                        VisualInput(item.key, plan.layout, item.data, positions)
+                        for item, plan, positions in zip(
+                            tokens, plans, prompt.visual_positions, strict=True
+                        )
+                    ],
+                    max_tokens=1 if choices else query.max_tokens or limits.DEFAULT_MAX_TOKENS,
+                    sampling=token_sampling(query),
+                    logprobs=query.logprobs if query.HasField("logprobs") else None,
+                )
+                request = await held.enter_async_context(self._engine.prepared(request, stopwatch))
 
-            request = EngineRequest(
-                prompt.token_ids,
-                [
-                    VisualInput(item.key, item.embeddings, positions)
-                    for item, positions in zip(tokens, prompt.visual_positions, strict=True)
-                ],
-                max_tokens=min(query.max_tokens or limits.DEFAULT_MAX_TOKENS, room),
-                sampling=token_sampling(query),
-                logprobs=query.logprobs if query.HasField("logprobs") else None,
-            )
-            reply = Reply(self._engine, request, self._prompts.tokenizer, stopwatch)
+            room = self._engine.max_model_len - len(request.token_ids)
+            request = replace(request, max_tokens=min(request.max_tokens, room))
+            reply = Reply(self._engine, request, builder.tokenizer, stopwatch)
             text = reply.choose(choices) if choices else reply.write(query.stop)
             async with aclosing(text):
                 async for piece in text:
@@ -75,7 +68,7 @@ class Pipeline:
         receipt.media.extend(item.receipt for item in tokens)
         receipt.stage_seconds.update(stopwatch.seconds)
         if query.return_prompt_token_ids:
-            receipt.prompt_token_ids.extend(prompt.token_ids)
+            receipt.prompt_token_ids.extend(request.token_ids)
         metrics.LATENCY.observe(stopwatch.elapsed)
         yield reply.answer
 
@@ -91,51 +84,14 @@ class Pipeline:
         finally:
             self._accepted -= 1
 
-    async def _plan(self, query: pb.Query, held: AsyncExitStack) -> tuple[list[Plan], Prompt]:
-        plans: list[Plan] = []
-        turns = []
-        for message in query.messages:
-            parts: list[str | Layout] = []
-            for part in message.parts:
-                if part.HasField("text"):
-                    parts.append(part.text)
-                    continue
-                with _naming_media(len(plans), query):
-                    plans.append(await self._plan_media(part, held))
-                parts.append(plans[-1].layout)
-                # Stop here, so that a far too long prompt is never built.
-                if (visual := sum(plan.layout.tokens for plan in plans)) >= self._max_model_len:
-                    raise self._too_long(f"over {visual}")
-            turns.append(Turn(ROLES[message.role], parts))
-        return plans, await asyncio.to_thread(self._prompts.build, turns)
-
-    async def _plan_media(self, part: pb.Part, held: AsyncExitStack) -> Plan:
-        if part.HasField("image"):
-            file = await held.enter_async_context(self._media.open(part.image))
-            return await self._visuals.plan_image(file)
-        file = await held.enter_async_context(self._media.open(part.video.media))
-        return await self._visuals.plan_video(file, part.video)
-
-    def _room_to_answer(self, prompt: Prompt, choices: Choices | None) -> int:
-        room = self._max_model_len - len(prompt.token_ids)
-        if room < (2 if choices and choices.tokens_after_space else 1):
-            raise self._too_long(str(len(prompt.token_ids)))
-        return room
-
-    def _too_long(self, tokens: str) -> InvalidRequest:
-        return InvalidRequest(
-            f"the prompt is too long: it has {tokens} tokens, and the model's context holds "
-            f"{self._max_model_len} with the answer. Use fewer frames, fewer images or less text"
-        )
-
-
-@contextmanager
-def _naming_media(position: int, query: pb.Query) -> Iterator[None]:
-    """Says which image or video failed, when a query has several."""
-    try:
-        yield
-    except ServerError as error:
-        count = sum(not part.HasField("text") for each in query.messages for part in each.parts)
-        if count == 1:
-            raise
-        raise type(error)(f"image or video {position + 1} of {count}: {error}") from error
+    async def _hold_tokens(
+        self, query: pb.Query, plans: list[Plan], held: AsyncExitStack, stopwatch: Stopwatch
+    ) -> list[Tokens]:
+        if plans:
+            with stopwatch.stage("wait"):
+                await held.enter_async_context(self._visuals.room_for(plans))
+        tokens = []
+        for position, plan in enumerate(plans):
+            with naming_media(position, query):
+                tokens.append(await held.enter_async_context(self._visuals.hold(plan, stopwatch)))
+        return tokens

@@ -55,7 +55,7 @@ class Reply:
         self.answer.logprobs[-1].likeliest.extend(map(scored, likeliest[:count]))
 
     async def choose(self, choices: Choices) -> AsyncGenerator[str, None]:
-        request = replace(self._request, max_tokens=1)
+        request = self._request
         first = await self._scores(
             replace(request, scored_tokens=choices.first_tokens, only_scored=True)
         )
@@ -85,10 +85,11 @@ class Reply:
                 since = now
                 if not receipt.sampler:
                     receipt.sampler = step.sampler
-                    receipt.cached_prompt_tokens = step.cached_prompt_tokens
+                    cached = int(min(step.cached_prompt_tokens, request.cached_before))
+                    receipt.cached_prompt_tokens = cached
                     metrics.FIRST_TOKEN.observe(self._stopwatch.elapsed)
                     metrics.TOKENS.labels("prompt").inc(receipt.prompt_tokens)
-                    metrics.TOKENS.labels("cached_prompt").inc(step.cached_prompt_tokens)
+                    metrics.TOKENS.labels("cached_prompt").inc(cached)
                 if math.isnan(step.logprobs.get(step.token_id, 0)):
                     raise ServerError(NOT_NUMBERS)
                 receipt.generated_tokens += 1

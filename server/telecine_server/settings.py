@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -12,6 +13,11 @@ class Settings:
     sampler: str
     decoder: str
     dtype: str
+    revision: str | None
+    lora: str | None
+    vllm_options: dict[str, Any]
+    video_options: dict[str, Any]
+    image_options: dict[str, Any]
     max_model_len: int | None
     listen: str
     metrics: str

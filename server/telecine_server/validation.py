@@ -1,9 +1,12 @@
 """Refuses a malformed query before any work is done on it."""
 
+from typing import Any
+
 from telecine_proto import pb
 from telecine_server import limits
 from telecine_server.engine.base import TokenSampling
 from telecine_server.errors import InvalidRequest
+from telecine_server.models.prompt import THINKING
 
 ROLES = {
     pb.ROLE_UNSPECIFIED: "user",
@@ -45,6 +48,8 @@ def validate(query: pb.Query) -> None:
     for name, (least, most) in _RANGES.items():
         if name in given and not least <= given[name] <= most:
             raise InvalidRequest(f"{name} must be from {least} to {most}, not {given[name]}")
+    if query.choices and query.thinking:
+        raise InvalidRequest("thinking cannot go with choices, which are read from the first token")
     if query.choices:
         changed = vars(token_sampling(query)).items() - vars(TokenSampling()).items()
         unused = {name for name, _ in changed} - {"seed"} | given.keys() & {"stop", "logprobs"}
@@ -55,3 +60,15 @@ def validate(query: pb.Query) -> None:
 def token_sampling(query: pb.Query) -> TokenSampling:
     names = vars(TokenSampling())
     return TokenSampling(**{f.name: value for f, value in query.ListFields() if f.name in names})
+
+
+def template_options(query: pb.Query) -> dict[str, Any]:
+    options: dict[str, Any] = dict(query.template_options.items())
+    if THINKING in options:
+        raise InvalidRequest(f"set thinking, and not the template option {THINKING}")
+    for name, value in options.items():
+        if not isinstance(value, str | float | bool):
+            raise InvalidRequest(f"the template option {name[:80]!r} is no text, number or boolean")
+        if isinstance(value, float) and value.is_integer():
+            options[name] = int(value)  # The protocol has one kind of number.
+    return options

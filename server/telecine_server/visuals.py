@@ -1,81 +1,50 @@
-"""From a media file to its visual tokens: plan, ask the cache, and only then decode and encode."""
+"""From a plan to its visual tokens: ask the cache, and only then decode and encode."""
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager
-from dataclasses import dataclass
+import os
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from typing import NamedTuple
 
 import torch
 
 from telecine_proto import pb
 from telecine_server import limits
+from telecine_server.admission import Admission
 from telecine_server.cache.visual_cache import VisualCache
-from telecine_server.decode.index import FrameIndex
 from telecine_server.decode.reader import IMAGE_DECODER, MediaReader
-from telecine_server.decode.sampling import Sampling
-from telecine_server.decode.video_read import Route
-from telecine_server.encoder import Encoder
-from telecine_server.media.file import MediaFile
+from telecine_server.encoder import Encoder, FrameKeeper
 from telecine_server.models.checkpoint import digest
-from telecine_server.models.family import Family, Layout
-from telecine_server.single_flight import Memo
+from telecine_server.models.family import Family
+from telecine_server.models.tower import TowerFamily
+from telecine_server.models.vision import VisionFamily
+from telecine_server.planning import Plan
 from telecine_server.timing import Stopwatch
-
-_KEPT_INDEXES = 1024  # An hour at 30 frames a second takes under 1 MB.
-
-
-@dataclass(frozen=True)
-class VideoPlan:
-    index: FrameIndex
-    frames: pb.FramePlan
-    route: Route
-
-
-@dataclass(frozen=True)
-class Plan:
-    file: MediaFile
-    layout: Layout
-    video: VideoPlan | None = None
 
 
 class Tokens(NamedTuple):
     key: str
-    embeddings: torch.Tensor
+    data: torch.Tensor
     receipt: pb.MediaReceipt
 
 
 class Visuals:
     def __init__(self, family: Family, reader: MediaReader, cache: VisualCache) -> None:
         self._family, self._reader, self._cache = family, reader, cache
-        self._encoder = Encoder(family)
-        self._indexes = Memo[FrameIndex](_KEPT_INDEXES)
-        self._image_sizes = Memo[tuple[int, int]](_KEPT_INDEXES)
+        self._maker = Encoder(family) if isinstance(family, TowerFamily) else FrameKeeper()
         self._decoding = asyncio.Semaphore(limits.DECODING_AT_ONCE)
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        self._memory = Admission(round(host_bytes * limits.HELD_SHARE_OF_MEMORY))
 
-    async def plan_image(self, file: MediaFile) -> Plan:
-        size = await self._image_sizes.get(
-            file.id, lambda: file.if_unchanged(self._reader.image_size(file.path))
-        )
-        return Plan(file, self._family.image_layout(*size))
-
-    async def plan_video(self, file: MediaFile, video: pb.Video) -> Plan:
-        sampling = Sampling(**{f.name: v for f, v in video.ListFields() if f.name != "media"})
-        index = await self._indexes.get(
-            file.id, lambda: file.if_unchanged(self._reader.index(file.path))
-        )
-        indices = sampling.pick(index, self._family.pick_frames)
-        height, width = sampling.size(index.track)
-        frames = pb.FramePlan(
-            frame_indices=indices,
-            timestamps=index.timestamps(indices),
-            frame_count=index.frame_count,
-            duration_seconds=index.duration,
-            width=width,
-            height=height,
-        )
-        layout = self._family.video_layout(index, indices, (height, width))
-        return Plan(file, layout, VideoPlan(index, frames, self._reader.route(index.track)))
+    def room_for(self, plans: Sequence[Plan]) -> AbstractAsyncContextManager[None]:
+        """Waits until the host has memory for a query's tokens, beside those of other queries."""
+        sizes = {
+            self._key(plan): self._maker.nbytes(
+                plan.layout, len(plan.video.frames.frame_indices) if plan.video else 1
+            )
+            for plan in plans
+        }
+        return self._memory.enter(frozenset(sizes), sum(sizes.values()))
 
     @asynccontextmanager
     async def hold(self, plan: Plan, stopwatch: Stopwatch) -> AsyncIterator[Tokens]:
@@ -89,9 +58,6 @@ class Visuals:
         async def make() -> torch.Tensor:
             async with stopwatch.waiting_for(self._decoding):
                 tokens, receipt.decoder = await plan.file.if_unchanged(self._make(plan, stopwatch))
-            # A wrong shape would kill vLLM's whole engine, not just the request.
-            if tokens.shape != (plan.layout.tokens, self._family.hidden_size):
-                raise RuntimeError(f"planned {plan.layout.tokens} tokens, made {tokens.shape}")
             return tokens
 
         key = self._key(plan)
@@ -101,6 +67,7 @@ class Visuals:
 
     def _key(self, plan: Plan) -> str:
         family, video = self._family, plan.video
+        assert isinstance(family, VisionFamily)
         return digest(
             {
                 "media": plan.file.id,
@@ -110,7 +77,7 @@ class Visuals:
                     "frames": list(video.frames.frame_indices),
                     "sizes": plan.layout.steps and plan.layout.steps.sizes,
                     "colour": video.route.colour,
-                    "pixels": self._encoder.video_pixels.name,
+                    "pixels": self._maker.pixels_name,
                 },
                 "pixel_code": [family.pixel_code_version, family.device.type],
                 "dtype": family.precision.vision,
@@ -123,13 +90,12 @@ class Visuals:
         if not plan.video:
             image, seconds = await self._reader.image(plan.file.path)
             stopwatch.add("decode", seconds)
-            return await self._encoder.encode_image(image, stopwatch), IMAGE_DECODER
-        index, frames, route = plan.video.index, plan.video.frames, plan.video.route
-        read = self._reader.frames(plan.file.path, index, list(frames.frame_indices), route)
-        assert plan.layout.steps
-        async with aclosing(aiter(read)) as decoded:
-            tokens = await self._encoder.encode_video(
-                decoded, index.track, plan.layout.steps, stopwatch
+            return await self._maker.image(image, plan.layout, stopwatch), IMAGE_DECODER
+        index, indices = plan.video.index, list(plan.video.frames.frame_indices)
+        read = self._reader.frames(plan.file.path, index, indices, plan.video.route)
+        async with aclosing(aiter(read)) as frames:
+            made = await self._maker.video(
+                frames, len(indices), index.track, plan.layout, stopwatch
             )
         stopwatch.add("decode", read.seconds)
-        return tokens, read.decoder
+        return made, read.decoder

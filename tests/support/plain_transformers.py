@@ -11,7 +11,7 @@ from benchmarks.ffmpeg_libraries import torchcodec_environment
 
 
 def reference_answers(model, cases):
-    """Each case has `messages`, and `choices` or `max_tokens`."""
+    """Each case has `messages`, `choices` or `max_tokens`, and maybe `options` for the processor."""
     with torchcodec_environment() as env:
         job = json.dumps({"model": str(model), "cases": cases}, default=str)
         command = [sys.executable, "-m", __name__]
@@ -20,17 +20,34 @@ def reference_answers(model, cases):
     return json.loads(run.stdout.splitlines()[-1])
 
 
-def _answer(processor, model, messages, choices=(), max_tokens=0):
+def _answer(processor, model, messages, choices=(), max_tokens=0, options=None, template=None):
     import torch
 
     inputs = processor.apply_chat_template(
-        messages, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        messages,
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+        **({"processor_kwargs": options} if options else {}),
+        **template or {},
     )
     result = {"token_ids": inputs["input_ids"][0].tolist()}
     if max_tokens:
-        tokens = model.generate(**inputs, max_new_tokens=max_tokens, do_sample=False)
-        new = tokens[0, len(result["token_ids"]) :]
+        made = model.generate(
+            **inputs,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        new = made.sequences[0, len(result["token_ids"]) :]
         result["text"] = processor.decode(new, skip_special_tokens=True).lstrip()
+        likeliest = torch.cat(made.logits).log_softmax(-1).topk(50)
+        result["likeliest"] = [
+            list(zip(ids, values, strict=True))
+            for ids, values in zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
+        ]
     if choices:
         output = model(**inputs, use_cache=True, logits_to_keep=1)
         first = output.logits[0, -1].softmax(-1)
@@ -49,12 +66,31 @@ def _answer(processor, model, messages, choices=(), max_tokens=0):
     return result
 
 
+def _use_the_papers_positions(model):
+    """In Qwen2.5-VL's paper, and in vLLM, text starts one past the largest position before it.
+
+    transformers 5 counts only a video's height and width for that, and not its time.
+    """
+    original = model.get_rope_index
+
+    def get_rope_index(input_ids, mm_token_type_ids, **others):
+        positions, _ = original(input_ids, mm_token_type_ids, **others)
+        for start in (mm_token_type_ids[0].diff() == -2).nonzero()[:, 0] + 1:
+            positions[..., start:] += positions[..., :start].max() + 1 - positions[0, 0, start]
+        return positions, (positions.max() + 1 - input_ids.shape[1]).view(1, 1)
+
+    model.get_rope_index = get_rope_index
+
+
 if __name__ == "__main__":
     import torch
-    from transformers import AutoModelForImageTextToText, AutoProcessor
+    from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
 
     job = json.load(sys.stdin)
     processor = AutoProcessor.from_pretrained(job["model"])
-    model = AutoModelForImageTextToText.from_pretrained(job["model"], dtype=torch.float32)
+    loader = AutoModelForImageTextToText if hasattr(processor, "tokenizer") else AutoModelForCausalLM
+    model = loader.from_pretrained(job["model"], dtype=torch.float32)
+    if model.config.model_type == "qwen2_5_vl":
+        _use_the_papers_positions(model.model)
     with torch.inference_mode():
         print(json.dumps([_answer(processor, model, **case) for case in job["cases"]]))

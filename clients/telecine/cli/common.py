@@ -1,8 +1,10 @@
 """Options and error handling that several commands share."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +13,17 @@ from telecine.errors import TelecineError
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 Decoder = Annotated[str, typer.Option(metavar="NAME", help="auto, pyav, nvdec, dali or decord.")]
+CacheDir = Annotated[
+    Path | None,
+    typer.Option(
+        help="For visual tokens, transcripts and uploads.", show_default="~/.cache/telecine"
+    ),
+]
+
+
+def cache_folder(given: Path | None) -> Path:
+    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return (given or user_cache / "telecine").absolute()
 
 
 def named_values(option: str, pairs: list[str] | None) -> dict[str, Any]:

@@ -1,13 +1,12 @@
 """`telecine serve`."""
 
-import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from telecine.cli.common import Decoder, using_server_package
+from telecine.cli.common import CacheDir, Decoder, cache_folder, named_values, using_server_package
 from telecine.query import DEFAULT_SERVER
 
 
@@ -36,6 +35,13 @@ def _budget(what: str) -> typer.models.OptionInfo:
     return option
 
 
+def _settings(what: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(
+        metavar="NAME=VALUE", help=f"A setting of {what}. Repeatable."
+    )
+    return option
+
+
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")],
     engine: Annotated[Engine, typer.Option(help="auto is vLLM if installed.")] = Engine.auto,
@@ -46,10 +52,7 @@ def serve(
     metrics: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For Prometheus.")
     ] = "127.0.0.1:9400",
-    cache_dir: Annotated[
-        Path | None,
-        typer.Option(help="For visual tokens and uploads.", show_default="~/.cache/telecine"),
-    ] = None,
+    cache_dir: CacheDir = None,
     media_root: Annotated[
         list[Path] | None,
         typer.Option(exists=True, file_okay=False, help="A folder to read in place. Repeatable."),
@@ -57,9 +60,16 @@ def serve(
     decoder: Decoder = "auto",
     max_model_len: Annotated[
         int | None,
-        typer.Option(min=2, help="Most tokens in prompt and answer.", show_default="the model's"),
+        typer.Option(min=2, help="Most tokens in prompt and answer.", show_default="what fits"),
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="auto keeps the checkpoint's answers.")] = Dtype.auto,
+    revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
+    lora: Annotated[str | None, typer.Option(help="A LoRA's hub name or folder.")] = None,
+    quantization: Annotated[str | None, typer.Option(help="As in vLLM, such as fp8.")] = None,
+    kv_cache_dtype: Annotated[str | None, typer.Option(help="As in vLLM, such as fp8.")] = None,
+    vllm_option: Annotated[list[str] | None, _settings("vLLM's engine")] = None,
+    video_option: Annotated[list[str] | None, _settings("the model's video processor")] = None,
+    image_option: Annotated[list[str] | None, _settings("the model's image processor")] = None,
     speech_model: Annotated[
         str, typer.Option(metavar="MODEL", help="The Whisper for transcripts, loaded on first use.")
     ] = "openai/whisper-large-v3-turbo",
@@ -69,7 +79,10 @@ def serve(
     upload_gb: Annotated[float, _budget("uploaded files")] = 20,
 ) -> None:
     """Serve a model over gRPC."""
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    named = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
+    vllm_options = {name: value for name, value in named.items() if value}
+    for name, value in named_values("--vllm-option", vllm_option).items():
+        vllm_options[name.lstrip("-").replace("-", "_")] = value
     with using_server_package():
         from telecine_server import app
         from telecine_server.settings import Settings
@@ -82,10 +95,15 @@ def serve(
                 sampler=sampler.value,
                 decoder=decoder,
                 dtype=dtype.value,
+                revision=revision,
+                lora=lora,
+                vllm_options=vllm_options,
+                video_options=named_values("--video-option", video_option),
+                image_options=named_values("--image-option", image_option),
                 max_model_len=max_model_len,
                 listen=listen,
                 metrics=metrics,
-                cache_dir=(cache_dir or user_cache / "telecine").absolute(),
+                cache_dir=cache_folder(cache_dir),
                 media_roots=media_root or [],
                 device_cache_bytes=round(device_cache_gb * 1e9),
                 host_cache_bytes=round(host_cache_gb * 1e9),

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save
+from safetensors.torch import save_file
 
 from telecine_server import metrics
+from telecine_server.cache.evicted import Evicted
 from telecine_server.models.checkpoint import digest
 from telecine_server.storage.budget import Budget
 from telecine_server.storage.folder import Folder
@@ -17,6 +18,7 @@ from telecine_server.storage.folder import Folder
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
+_HEADER_BYTES = 256
 
 
 class Tier(ABC):
@@ -59,7 +61,9 @@ class DiskTier(Tier):
 
     def __init__(self, cache_dir: Path, limit: int) -> None:
         path = cache_dir / f"tokens-v{FORMAT_VERSION}"
-        self._folder = Folder(path, limit, metrics.CACHE_EVICTIONS.labels("disk").inc)
+        self._evicted = Evicted(cache_dir / "evicted-v1")
+        self._evictions = metrics.CACHE_EVICTIONS.labels("disk")
+        self._folder = Folder(path, limit, self._note_eviction)
         super().__init__("disk", self._folder.budget)
 
     async def get(self, key: str) -> torch.Tensor | None:
@@ -74,15 +78,26 @@ class DiskTier(Tier):
             return None
 
     async def put(self, key: str, tokens: torch.Tensor) -> None:
-        if tokens.nbytes > self.budget.limit:
+        size = tokens.nbytes + _HEADER_BYTES
+        if size > self.budget.limit:
             return
+        oldest = self._folder.first_to_go(size)
+        if oldest is None or self._evicted.may_replace(key, oldest):
+            # The thread cannot be stopped, so the draft must outlive a cancelled query.
+            await asyncio.shield(self._store(key, tokens))
+
+    async def _store(self, key: str, tokens: torch.Tensor) -> None:
         try:
-            with self._folder.draft() as draft, draft.open("wb") as file:
-                await asyncio.to_thread(lambda: file.write(_serialise(key, tokens.cpu())))
-                file.flush()
-                self._folder.publish(draft, key)
-        except OSError as error:
+            with self._folder.draft() as draft:
+                await asyncio.to_thread(_write, draft, key, tokens)
+                if self._folder.publish(draft, key):
+                    self._evicted.forget(key)
+        except (OSError, SafetensorError) as error:
             log.warning("visual tokens were not written to disk: %s", error)
+
+    def _note_eviction(self, key: str, last_use_ns: int) -> None:
+        self._evictions.inc()
+        self._evicted.remember(key, last_use_ns)
 
 
 def _header(key: str, tokens: torch.Tensor) -> dict[str, str]:
@@ -90,8 +105,10 @@ def _header(key: str, tokens: torch.Tensor) -> dict[str, str]:
     return {"format_version": str(FORMAT_VERSION), "checksum": checksum}
 
 
-def _serialise(key: str, tokens: torch.Tensor) -> bytes:
-    return save({"tokens": tokens}, _header(key, tokens))
+def _write(path: Path, key: str, tokens: torch.Tensor) -> None:
+    tokens = tokens.cpu()
+    save_file({"tokens": tokens}, path, _header(key, tokens))
+    path.chmod(0o600)
 
 
 def _read(path: Path, key: str) -> torch.Tensor:

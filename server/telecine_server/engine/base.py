@@ -1,20 +1,27 @@
 """The interface of an engine."""
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from telecine_server.models.family import Layout
+from telecine_server.timing import Stopwatch
+
 
 @dataclass(frozen=True)
 class VisualInput:
-    key: str  # Equal keys mean equal embeddings, which lets an engine share their prefill.
-    embeddings: torch.Tensor  # [tokens, hidden size]
-    positions: NDArray[np.intp]  # Where in the prompt each row goes, ascending.
+    key: str  # Equal keys mean equal data, which lets an engine share their prefill.
+    layout: Layout
+    # Visual tokens, [tokens, width]. On the general route, frames: [count, height, width, 3].
+    data: torch.Tensor
+    positions: NDArray[np.intp]  # Where in the prompt each token goes, ascending.
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,10 @@ class EngineRequest:
     # Whether to pick among the scored tokens alone. Their log-probabilities are then right only up
     # to a shared constant, so an engine need not compute the rest of the vocabulary.
     only_scored: bool = False
+    # Set by `Engine.prepared`: the visuals in the engine's own form, and how much of the prompt was
+    # cached before any prefill that it did.
+    items: Sequence[Any] = ()
+    cached_before: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -56,15 +67,22 @@ class Step:
 
 class Engine(ABC):
     name: ClassVar[str]
+    max_model_len: int
+
+    @asynccontextmanager
+    async def prepared(
+        self, request: EngineRequest, stopwatch: Stopwatch
+    ) -> AsyncIterator[EngineRequest]:
+        """Waits for room. Within the block, the request and its variations can be generated."""
+        yield request
 
     @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         """Closing the generator frees the request's work."""
 
-    async def warm_up(self, visual_token_id: int, hidden_size: int) -> None:
+    async def warm_up(self) -> None:
         """Pay for lazy imports and compilation now, and not in the first user's request."""
-        visual = VisualInput("warm-up", torch.zeros(1, hidden_size), np.zeros(1, np.intp))
-        request = EngineRequest([visual_token_id], [visual], max_tokens=1)
+        request = EngineRequest([0], (), max_tokens=1)
         for each in (
             replace(request, scored_tokens=[0, 1], only_scored=True),
             replace(request, sampling=TokenSampling(0.7, 20, 0.8, 0.1, 1.5, 1.1), logprobs=1),

@@ -1,27 +1,31 @@
 """The reference engine: plain transformers, one request at a time, with no shared prefill."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 import torch
-from transformers import AutoModelForImageTextToText, DynamicCache
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from telecine_kernels.cuts_reference import apply_cuts
-from telecine_server.engine.base import Engine, EngineRequest, Step
+from telecine_server.engine.base import Engine, EngineRequest, Step, VisualInput
 from telecine_server.models.family import Family
+from telecine_server.models.tower import TowerFamily
 
 
 class TransformersEngine(Engine):
     name = "transformers"
 
-    def __init__(self, family: Family) -> None:
-        self._device = family.device
-        self._model = AutoModelForImageTextToText.from_pretrained(
+    def __init__(self, family: Family, max_model_len: int) -> None:
+        self._family, self._device, self.max_model_len = family, family.device, max_model_len
+        loader = AutoModelForImageTextToText if family.modalities else AutoModelForCausalLM
+        self._model = loader.from_pretrained(
             family.checkpoint.folder, dtype=family.precision.language, trust_remote_code=False
         ).to(family.device)
         ends = self._model.generation_config.eos_token_id
-        self._end_ids = {family.processor.tokenizer.eos_token_id}
+        self._end_ids = {family.tokenizer.eos_token_id}
         self._end_ids.update(ends if isinstance(ends, list) else [ends])
         self._turn = asyncio.Lock()
         self._thread = ThreadPoolExecutor(1, "engine")
@@ -51,16 +55,27 @@ class TransformersEngine(Engine):
     def _steps(self, request: EngineRequest) -> Iterator[Step]:
         embed = self._model.get_input_embeddings()
         inputs = embed(torch.tensor([request.token_ids], device=self._device))
-        for visual in request.visuals:
-            inputs[0, visual.positions] = visual.embeddings.to(inputs)
+        deepstack = _place_visuals(inputs, request.visuals)
+        positions = None
+        if isinstance(self._family, TowerFamily):
+            places = [(visual.layout, visual.positions) for visual in request.visuals]
+            positions = self._family.positions(len(request.token_ids), places)
         cache = DynamicCache(config=self._model.config)
         random, seed = torch.Generator(), request.sampling.seed
         random.manual_seed(random.seed() if seed is None else seed)
         scored, answer = sorted(request.scored_tokens), list[int]()
         for _ in range(request.max_tokens):
-            output = self._model(
-                inputs_embeds=inputs, past_key_values=cache, use_cache=True, logits_to_keep=1
-            )
+            # Only the decoder takes deepstack features, and the model around it would pass none.
+            with self._model.get_decoder().register_forward_pre_hook(
+                partial(_with_arguments, deepstack), with_kwargs=True
+            ):
+                output = self._model(
+                    inputs_embeds=inputs,
+                    position_ids=None if positions is None else positions[:, None].to(self._device),
+                    past_key_values=cache,
+                    use_cache=True,
+                    logits_to_keep=1,
+                )
             logits = output.logits[0, -1].cpu().double()
             if request.only_scored:
                 token = scored[int(logits[scored].argmax())]
@@ -72,10 +87,27 @@ class TransformersEngine(Engine):
             yield Step(token, self.name, logprobs=scores, stopped=token in self._end_ids)
             if token in self._end_ids:
                 return
-            inputs = embed(torch.tensor([[token]], device=self._device))
+            inputs, deepstack = embed(torch.tensor([[token]], device=self._device)), {}
+            positions = None if positions is None else positions[:, -1:] + 1
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+
+def _place_visuals(inputs: torch.Tensor, visuals: Sequence[VisualInput]) -> dict[str, Any]:
+    """Returns the decoder's arguments for any deepstack features that follow the tokens' own."""
+    if not visuals:
+        return {}
+    is_visual = torch.zeros(inputs.shape[:2], dtype=torch.bool, device=inputs.device)
+    for visual in visuals:
+        is_visual[0, visual.positions] = True
+    joined = torch.cat([visual.data.to(inputs) for visual in visuals])
+    inputs[is_visual], *deeper = joined.split(inputs.shape[-1], dim=1)
+    return {"visual_pos_masks": is_visual, "deepstack_visual_embeds": deeper} if deeper else {}
+
+
+def _with_arguments(more: dict[str, Any], module: Any, positional: Any, named: Any) -> Any:
+    return positional, named | more
 
 
 def _pick(

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from telecine_server.engine.base import Engine
 from telecine_server.errors import CannotStart
 from telecine_server.models.family import Family
+from telecine_server.models.general import General
+from telecine_server.models.lora import Lora
 from telecine_server.settings import Settings
 
 
@@ -17,15 +19,33 @@ def engine_name(asked: str) -> str:
     return asked
 
 
-def start_engine(name: str, family: Family, max_model_len: int, settings: Settings) -> Engine:
-    if name == "transformers":
-        from telecine_server.engine.reference import TransformersEngine
+def start_engine(name: str, family: Family, settings: Settings, lora: Lora | None) -> Engine:
+    context, asked = family.context_length, settings.max_model_len
+    # With hf_overrides the context may have been stretched, and vLLM checks the length itself.
+    if asked and context and asked > context and "hf_overrides" not in settings.vllm_options:
+        raise CannotStart(f"--max-model-len {asked} is over the model's {context}")
+    if name == "vllm":
+        from telecine_server.engine.vllm.environment import prepare_environment
 
-        return TransformersEngine(family)
+        prepare_environment(family.device)
+        from telecine_server.engine.vllm.engine import VllmEngine
 
-    from telecine_server.engine.vllm.environment import prepare_environment
+        return VllmEngine(family, settings, lora)
 
-    prepare_environment(family.device)
-    from telecine_server.engine.vllm.engine import VllmEngine
+    for needs_vllm, what in [
+        (isinstance(family, General), f"a {family.checkpoint.model_type} model"),
+        (hasattr(family.config, "quantization_config"), "a quantised checkpoint"),
+        (lora, "--lora"),
+        (settings.vllm_options, f"the option {next(iter(settings.vllm_options), '')}"),
+    ]:
+        if needs_vllm:
+            raise CannotStart(f"{what} needs the vllm engine, from telecine's vllm extra")
+    if not (max_model_len := asked or context):
+        raise CannotStart("the model does not state its context length: give --max-model-len")
+    from telecine_server.engine.reference import TransformersEngine
 
-    return VllmEngine(family, max_model_len, settings)
+    try:
+        return TransformersEngine(family, max_model_len)
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise CannotStart(f"transformers cannot serve {settings.model}: {reason}") from error

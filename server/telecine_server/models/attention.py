@@ -12,7 +12,8 @@ from transformers import AttentionInterface
 
 log = logging.getLogger(__name__)
 
-VARLEN, SDPA = "telecine_varlen", "sdpa"
+# Qwen's towers pack their frames and windows into one call only for a name with "flash" in it.
+VARLEN, SDPA = "telecine_flash", "sdpa"
 
 # vLLM's copy comes first, because it has FlashAttention 3 for Hopper.
 _SOURCES = (
@@ -24,7 +25,7 @@ Varlen = Callable[..., torch.Tensor]
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    """The name to give transformers as `attn_implementation`."""
+    """The name to set as a config's `_attn_implementation`, once its module is built."""
     if device.type != "cuda" or dtype == torch.float32:
         return SDPA
     for source in _SOURCES:
@@ -58,17 +59,21 @@ def _attend(
     value: torch.Tensor,
     attention_mask: None = None,
     scaling: float | None = None,
+    cu_seq_lens_q: torch.Tensor | None = None,
+    max_length_q: int | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
     """[pictures, heads, patches, size] in; [pictures, patches, heads, size] out. No padding."""
     pictures, _, length, _ = query.shape
-    bounds = torch.arange(pictures + 1, dtype=torch.int32, device=query.device) * length
+    bounds = cu_seq_lens_q  # Given when one long row holds all the pictures.
+    if bounds is None:
+        bounds = torch.arange(pictures + 1, dtype=torch.int32, device=query.device) * length
     packed = varlen(
         *(tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)),
         cu_seqlens_q=bounds,
         cu_seqlens_k=bounds,
-        max_seqlen_q=length,
-        max_seqlen_k=length,
+        max_seqlen_q=max_length_q or length,
+        max_seqlen_k=max_length_q or length,
         softmax_scale=scaling,
     )
     return packed.unflatten(0, (pictures, length)), None

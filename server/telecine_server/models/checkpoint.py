@@ -21,9 +21,10 @@ _WEIGHTS = ["*.safetensors"]
 class Checkpoint:
     """A folder, or a hub name. The hub's weights are fetched only by `fetch_weights`."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, revision: str | None = None) -> None:
         self.name = name
-        self.folder = self._fetch(_SETTINGS)
+        self.folder = fetch_folder(name, _SETTINGS, revision)
+        self.revision = "" if Path(name).is_dir() else self.folder.name
         try:
             self.model_type: str = json.loads((self.folder / "config.json").read_bytes())[
                 "model_type"
@@ -31,23 +32,8 @@ class Checkpoint:
         except (OSError, ValueError, KeyError) as error:
             raise CannotStart(f"{name} has no config.json that names a model_type") from error
 
-    def _fetch(self, patterns: list[str], revision: str | None = None) -> Path:
-        if Path(self.name).is_dir():
-            return Path(self.name)
-        try:
-            return Path(
-                snapshot_download(
-                    self.name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
-                )
-            )
-        except Exception as error:  # The hub's client raises its HTTP library's errors too.
-            reason = str(error).strip().partition("\n")[0]
-            raise CannotStart(
-                f"{self.name} is not a folder, and cannot be fetched from the hub: {reason}"
-            ) from error
-
     def fetch_weights(self) -> None:
-        self._fetch(_WEIGHTS, revision=self.folder.name)
+        fetch_folder(self.name, _WEIGHTS, self.revision)
         if not self._files(_WEIGHTS):
             raise CannotStart(f"{self.name} has no .safetensors weights")
 
@@ -67,7 +53,29 @@ class Checkpoint:
         return found
 
     def digest(self) -> str:
-        return digest({path.name: hash_file(path) for path in self._files(_SETTINGS + _WEIGHTS)})
+        return files_digest(self._files(_SETTINGS + _WEIGHTS))
+
+
+def fetch_folder(name: str, patterns: list[str], revision: str | None = None) -> Path:
+    if Path(name).is_dir():
+        if revision:
+            raise CannotStart(f"{name} is a folder, and only a hub name has revisions")
+        return Path(name)
+    try:
+        return Path(
+            snapshot_download(
+                name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            )
+        )
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        reason = str(error).strip().partition("\n")[0]
+        raise CannotStart(
+            f"{name} is not a folder, and cannot be fetched from the hub: {reason}"
+        ) from error
+
+
+def files_digest(paths: list[Path]) -> str:
+    return digest({path.name: hash_file(path) for path in paths})
 
 
 def digest(settings: Any, tensors: Mapping[str, torch.Tensor] | None = None) -> str:

@@ -1,23 +1,29 @@
-"""The interface of a model family, and the list of them."""
+"""What the server knows of any model. On its own, this class serves one that takes only text."""
 
-import pkgutil
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 import torch
-from transformers import AutoConfig, AutoProcessor
+from transformers import AutoConfig, AutoTokenizer
 
 from telecine_server.decode.index import FrameIndex
-from telecine_server.errors import CannotStart
+from telecine_server.errors import InvalidRequest
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.pixel_steps import PixelSteps
 from telecine_server.models.precision import choose_precision
 
-# By the model_type in config.json.
-FAMILIES = {"smolvlm": "telecine_server.models.smolvlm:SmolVLM"}
-
 Kind = Literal["image", "video"]
+Conversation = list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    dtype: str = "auto"
+    revision: str | None = None
+    # Settings of the model's own processors, to use in place of the checkpoint's.
+    video: Mapping[str, Any] = field(default_factory=dict)
+    image: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -28,59 +34,52 @@ class Layout:
     text: str  # What the processor puts in place of the chat template's placeholder.
     tokens: int  # How many of the text's tokens stand for visual embeddings.
     steps: PixelSteps | None = None  # For a video. An image goes through the processor itself.
+    # What the language model needs to know of it besides, such as its grid, by vLLM's names.
+    fields: Mapping[str, Any] = field(default_factory=dict)
+    lead: int = 0  # Tokens before the first visual one that vLLM must count as part of it.
+    as_images: int = 0  # For a model that takes no video, how many images stand for this one.
 
 
-class Family(ABC):
-    # What the chat template writes for each kind of part.
-    placeholders: ClassVar[dict[Kind, str]]
-    # Part of the cache key. Raise it when a change to the code changes the visual tokens.
-    pixel_code_version: ClassVar[int]
-
-    visual_token_id: int
-    # Names all that decides the visual tokens of given frames, and nothing of the language model.
-    vision_digest: str
-
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, dtype: str) -> None:
-        self.checkpoint, self.device = checkpoint, device
+class Family:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
+        self.checkpoint, self.device, self.options = checkpoint, device, options
         self.config: Any = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self.processor: Any = AutoProcessor.from_pretrained(
-            checkpoint.folder, trust_remote_code=False
-        )
-        self.precision = choose_precision(dtype, self.config.dtype, device)
-        self.hidden_size: int = self.config.get_text_config().hidden_size
-        self.context_length: int = self.config.get_text_config().max_position_embeddings
+        self.precision = choose_precision(options.dtype, self.config.dtype, device)
+        text = self.config.get_text_config()
+        self.context_length: int | None = getattr(text, "max_position_embeddings", None)
+        self.modalities: set[Kind] = set()
+        # What the chat template writes for each kind of part, where telecine expands that itself.
+        self.placeholders: dict[Kind, str] = {}
+        self.visual_token_ids: list[int] = []
+        self.processor = self._load_processor()
+        self.tokenizer: Any = getattr(self.processor, "tokenizer", self.processor)
+        if not self.processor.chat_template:
+            raise ValueError("it has no chat template, so it is not a model for conversations")
 
-    @abstractmethod
+    def _load_processor(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+
+    def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
+        """The chat template's text. Each message's content is a list of parts."""
+        joined = [
+            {**message, "content": "".join(part["text"] for part in message["content"])}
+            for message in conversation
+        ]
+        text: str = self.processor.apply_chat_template(
+            joined, add_generation_prompt=True, tokenize=False, **variables
+        )
+        return text
+
     def pick_frames(self, index: FrameIndex) -> list[int]:
         """The frames that the model's own processor would take."""
+        raise self._takes_no("video")
 
-    @abstractmethod
     def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
         """`size` is the height and width that frames are to have before the model's resizing."""
+        raise self._takes_no("video")
 
-    @abstractmethod
-    def image_layout(self, width: int, height: int) -> Layout: ...
+    def image_layout(self, width: int, height: int) -> Layout:
+        raise self._takes_no("image")
 
-    @abstractmethod
-    def image_pixels(self, image: torch.Tensor) -> torch.Tensor:
-        """The tower's input for an image of [height, width, 3]."""
-
-    @abstractmethod
-    def encode(self, pixels: torch.Tensor) -> torch.Tensor:
-        """The visual tokens, [tokens, hidden size]."""
-
-
-def load_family(name: str, device: torch.device, dtype: str) -> Family:
-    checkpoint = Checkpoint(name)
-    if checkpoint.model_type not in FAMILIES:
-        raise CannotStart(
-            f"{name} is a {checkpoint.model_type} model; telecine serves {', '.join(FAMILIES)}"
-        )
-    checkpoint.fetch_weights()
-    try:
-        family: Family = pkgutil.resolve_name(FAMILIES[checkpoint.model_type])(
-            checkpoint, device, dtype
-        )
-    except (OSError, ValueError) as error:
-        raise CannotStart(f"{name} cannot be loaded: {str(error).splitlines()[0]}") from error
-    return family
+    def _takes_no(self, kind: Kind) -> InvalidRequest:
+        return InvalidRequest(f"{self.checkpoint.name} takes only text, and the query has a {kind}")

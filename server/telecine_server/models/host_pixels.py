@@ -13,12 +13,18 @@ class HostPixels:
 
     def __call__(self, frames: torch.Tensor, track: Track, steps: PixelSteps) -> torch.Tensor:
         """From a stack of upright RGB frames."""
-        frames = frames.permute(0, 3, 1, 2)
-        for size in steps.sizes:
-            frames = resize(frames, size, pil_torch_interpolation_mapping[steps.resample])
+        frames = resized(frames, steps)
         scale, offset = torch.tensor([steps.scale, steps.offset])[:, :, None, None]
         height, width = steps.patch
         patches: torch.Tensor = (
             (frames * scale + offset).unfold(2, height, height).unfold(3, width, width)
         )
         return patches.flatten(2, 3).transpose(1, 2)
+
+
+def resized(frames: torch.Tensor, steps: PixelSteps) -> torch.Tensor:
+    """[frames, height, width, 3] in, and channels first out."""
+    frames = frames.permute(0, 3, 1, 2)
+    for size in steps.sizes:
+        frames = resize(frames, size, pil_torch_interpolation_mapping[steps.resample])
+    return frames

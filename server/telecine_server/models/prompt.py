@@ -1,17 +1,20 @@
 """Turns messages into the processor's token ids, except that users' text is only ever text."""
 
+import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
+from jinja2 import TemplateError
 from numpy.typing import NDArray
-from tokenizers import Tokenizer
 
+from telecine_server.errors import InvalidRequest
 from telecine_server.models.family import Family, Layout
+from telecine_server.models.tokens import GuardedTokenizer, any_of
 
-# Text that arrives in UTF-8 cannot hold a surrogate, so these are free to use as marks.
-_FIRST_SURROGATE = 0xD800
+THINKING = "enable_thinking"
 
 
 @dataclass(frozen=True)
@@ -23,61 +26,69 @@ class Turn:
 @dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]
-    # For each image and video, where its visual tokens go.
+    # For each image and video, where its visual tokens go. Empty where vLLM expands the prompt.
     visual_positions: list[NDArray[np.intp]]
+    length: int  # With what vLLM is expected to add.
 
 
 class PromptBuilder:
     def __init__(self, family: Family) -> None:
         self._family = family
-        self.tokenizer = Tokenizer.from_str(family.processor.tokenizer.backend_tokenizer.to_str())
-        self.tokenizer.no_truncation()
-        self.tokenizer.no_padding()
-        self.tokenizer.encode_special_tokens = True  # As ordinary text, that is.
-        added = self.tokenizer.get_added_tokens_decoder().items()
-        self._control_ids = {token.content: number for number, token in added if token.special}
-        self._controls = _any_of(list(self._control_ids))
-        self._placeholders = _any_of(list(family.placeholders.values()))
-        # Hiding each character that can open a control token also covers one typed across parts.
-        openers = sorted({text[0] for text in (*self._control_ids, *family.placeholders.values())})
-        self._hide = {ord(opener): _FIRST_SURROGATE + n for n, opener in enumerate(openers)}
-        self._show = {mark: opener for opener, mark in self._hide.items()}
+        placeholders = family.placeholders.values()
+        self._guarded = GuardedTokenizer(family.tokenizer.backend_tokenizer, placeholders)
+        self.tokenizer, self.encode = self._guarded.tokenizer, self._guarded.encode
+        self._placeholders = any_of(placeholders)
+        # A name that transformers itself reads could make it fetch media or run another template.
+        renderers = family.processor.apply_chat_template, family.tokenizer.apply_chat_template
+        taken = {name for each in renderers for name in inspect.signature(each).parameters}
+        taken |= {"messages", "conversations", *family.tokenizer.special_tokens_map}
+        self.variables = set(re.findall(r"\w+", str(family.processor.chat_template))) - taken
 
-    def build(self, turns: Sequence[Turn]) -> Prompt:
+    def build(self, turns: Sequence[Turn], variables: Mapping[str, Any] | None = None) -> Prompt:
         layouts = [part for turn in turns for part in turn.parts if isinstance(part, Layout)]
-        conversation = [
-            {"role": turn.role, "content": [self._content(part) for part in turn.parts]}
-            for turn in turns
-        ]
-        text = self._family.processor.apply_chat_template(
-            conversation, add_generation_prompt=True, processor_kwargs={"do_sample_frames": False}
-        )
+        text = self._render(turns, variables or {})
+        if not self._family.placeholders:
+            token_ids = self._guarded.encode_prompt(text)
+            length = len(token_ids) + sum(max(layout.tokens - 1, 0) for layout in layouts)
+            return Prompt(token_ids, [np.empty(0, np.intp) for _ in layouts], length)
+
+        expected = [self._family.placeholders[layout.kind] for layout in layouts]
+        if self._placeholders.findall(text) != expected:
+            raise InvalidRequest("the model's chat template leaves out or moves an image or video")
         expansions = (layout.text for layout in layouts)
-        text = self._placeholders.sub(lambda _: next(expansions), text)
-
-        token_ids = []
-        for number, piece in enumerate(self._controls.split(text)):
-            if number % 2:
-                token_ids.append(self._control_ids[piece])
-            elif piece:
-                token_ids += self.encode(piece.translate(self._show))
-
-        positions = np.flatnonzero(np.array(token_ids) == self._family.visual_token_id)
+        token_ids = self._guarded.encode_prompt(
+            self._placeholders.sub(lambda _: next(expansions), text)
+        )
+        positions = np.flatnonzero(np.isin(token_ids, self._family.visual_token_ids))
         ends = np.cumsum([0, *(layout.tokens for layout in layouts)])
         if len(positions) != ends[-1]:
             raise RuntimeError(f"the prompt has {len(positions)} visual tokens, not {ends[-1]}")
-        return Prompt(token_ids, np.split(positions, ends)[1:-1])
+        return Prompt(token_ids, np.split(positions, ends)[1:-1], len(token_ids))
 
-    def encode(self, text: str) -> list[int]:
-        # The batch form releases the GIL, which matters for long text.
-        ids: list[int] = self.tokenizer.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        return ids
+    def length_of(self, layout: Layout) -> int:
+        """The tokens that it adds to a prompt, with its timestamps and marks."""
+        return len(self._guarded.encode_prompt(layout.text)) or layout.tokens
 
-    def _content(self, part: str | Layout) -> dict[str, str]:
-        if isinstance(part, Layout):
-            return {"type": part.kind}
-        return {"type": "text", "text": part.translate(self._hide)}
+    def _render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
+        if unknown := variables.keys() - self.variables:
+            raise InvalidRequest(f"the model's chat template has no option {min(unknown)[:80]!r}")
+        hide = self._guarded.hide
+        conversation = [
+            {"role": turn.role, "content": [c for part in turn.parts for c in self._content(part)]}
+            for turn in turns
+        ]
+        hidden = {
+            k: hide(value) if isinstance(value, str) else value for k, value in variables.items()
+        }
+        try:
+            return self._family.render(conversation, hidden)
+        except (TemplateError, TypeError) as error:
+            reason = str(error).encode(errors="replace").decode()[:200]
+            raise InvalidRequest(
+                f"the model's chat template refuses the query: {reason}"
+            ) from error
 
-
-def _any_of(texts: list[str]) -> re.Pattern[str]:
-    return re.compile(f"({'|'.join(map(re.escape, sorted(texts, key=len, reverse=True)))})")
+    def _content(self, part: str | Layout) -> list[dict[str, str]]:
+        if isinstance(part, str):
+            return [{"type": "text", "text": self._guarded.hide(part)}]
+        return [{"type": "image"}] * part.as_images or [{"type": part.kind}]

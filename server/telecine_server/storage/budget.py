@@ -22,13 +22,18 @@ class Budget:
             return True
         if size + sum(self._sizes.get(pinned, 0) for pinned in self._pins) > self.limit:
             return False
-        while self.used + size > self.limit:
-            victim = next(other for other in self._sizes if other not in self._pins)
+        while (victim := self.next_victim(size)) is not None:
             self.forget(victim)
             self._on_evict(victim)
         self._sizes[key] = size
         self.used += size
         return True
+
+    def next_victim(self, size: int) -> str | None:
+        """The entry to evict next to make this much room."""
+        if self.used + size <= self.limit:
+            return None
+        return next((other for other in self._sizes if other not in self._pins), None)
 
     def touch(self, key: str) -> None:
         if key in self._sizes:

@@ -14,7 +14,10 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 class Folder:
-    def __init__(self, path: Path, limit: int, on_evict: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, path: Path, limit: int, on_evict: Callable[[str, int], None] | None = None
+    ) -> None:
+        """`on_evict` gets each evicted file's name and when it was last used, in nanoseconds."""
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._path = path
         self._on_evict = on_evict
@@ -63,6 +66,17 @@ class Folder:
         with suppress(FileNotFoundError):
             (self._path / name).unlink()
 
+    def first_to_go(self, size: int) -> int | None:
+        """The last use of the first file that one of this size would push out, if any."""
+        while name := self.budget.next_victim(size):
+            try:
+                return (self._path / name).stat().st_mtime_ns
+            except FileNotFoundError:
+                self.budget.forget(name)
+        return None
+
     def _evict(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            if self._on_evict:
+                self._on_evict(name, (self._path / name).stat().st_mtime_ns)
         self.remove(name)
-        self._on_evict()

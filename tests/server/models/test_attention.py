@@ -27,7 +27,8 @@ def tower_output(attention, device, dtype):
     sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2}
     config = SmolVLMVisionConfig(image_size=64, patch_size=16, num_hidden_layers=2, **sizes)
     torch.manual_seed(0)
-    tower = SmolVLMVisionTransformer._from_config(config, attn_implementation=attention)
+    tower = SmolVLMVisionTransformer._from_config(config)
+    tower.config._attn_implementation = attention
     pictures = torch.randn(3, 3, 64, 64).to(device, dtype)
     return tower.to(device, dtype)(pictures).last_hidden_state
 

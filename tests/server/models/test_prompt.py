@@ -43,7 +43,7 @@ def test_each_image_gets_its_own_positions(family, prompts):
     assert [len(first), len(second)] == [5 * 64, 17 * 64]
     assert first[-1] < second[0]
     assert {prompt.token_ids[position] for position in [*first, *second]} == {
-        family.visual_token_id
+        *family.visual_token_ids
     }
 
 

@@ -6,8 +6,9 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from telecine_server.models.device_pixels import DevicePixels
-from telecine_server.models.family import load_family
+from telecine_server.models.family import ModelOptions
 from telecine_server.models.host_pixels import HostPixels
+from telecine_server.models.load import load_family
 from tests.support.media import pictures, plain_index
 from tests.support.tiny_model import write_tiny_model
 
@@ -48,6 +49,6 @@ def test_video_pixels_are_the_processors(family, width, height):
 )
 def test_only_vision_weights_change_the_cache_key(family, tmp_path, weight, same):
     write_tiny_model(tmp_path, lambda model: model.get_parameter(weight).view(-1)[0].add_(1))
-    other = load_family(str(tmp_path), torch.device("cpu"), "float32")
+    other = load_family(str(tmp_path), torch.device("cpu"), ModelOptions("float32"))
     assert (other.vision_digest == family.vision_digest) == same
     assert other.checkpoint.digest() != family.checkpoint.digest()

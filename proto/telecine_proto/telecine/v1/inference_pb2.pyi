@@ -505,7 +505,7 @@ class Receipt(_message.Message):
     """The prompt tokens whose prefill was shared with another query."""
     generated_tokens: _builtins.int
     sampler: _builtins.str
-    """What picked the tokens: "triton", "vllm", "triton+vllm" or "transformers"."""
+    """What picked the tokens: "triton", "vllm" or "transformers"."""
     @_builtins.property
     def media(self) -> _containers.RepeatedCompositeFieldContainer[Global___MediaReceipt]:
         """One for each image and video, in prompt order."""

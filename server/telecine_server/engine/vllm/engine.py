@@ -1,71 +1,131 @@
-"""The vLLM engine: an embedded AsyncLLM that is handed visual tokens, never pixels."""
+"""The vLLM engine: an embedded AsyncLLM, and the sharing of each video's prefill on it."""
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
-import torch
+import numpy as np
+from blake3 import blake3
 from vllm import SamplingParams
-from vllm.engine.arg_utils import AsyncEngineArgs
-from vllm.inputs.engine import mm_input, tokens_input
-from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
+from vllm.exceptions import VLLMClientError
+from vllm.lora.request import LoRARequest
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from telecine_server.engine.base import Engine, EngineRequest, Step, VisualInput
-from telecine_server.engine.vllm.marks import KERNELS, UNRANKED, wants_kernels
-from telecine_server.errors import CannotStart, Unavailable
-from telecine_server.limits import MAX_LOGPROBS
+from telecine_server.admission import Admission
+from telecine_server.engine.base import Engine, EngineRequest, Step
+from telecine_server.engine.vllm.config import engine_config
+from telecine_server.engine.vllm.items import (
+    Item,
+    engine_input,
+    frame_prompt,
+    processed_items,
+    token_item,
+)
+from telecine_server.engine.vllm.marks import UNRANKED, wants_kernels
+from telecine_server.engine.vllm.shared_tokens import Lender
+from telecine_server.errors import CannotStart, InvalidRequest, Unavailable
+from telecine_server.limits import DEFAULT_MAX_TOKENS, MAX_LOGPROBS
 from telecine_server.models.family import Family
+from telecine_server.models.general import General
+from telecine_server.models.lora import Lora
 from telecine_server.settings import Settings
-
-# GPU memory left outside vLLM for the tower's activations and the frames read ahead.
-_WORKING_BYTES = 4 * 2**30
+from telecine_server.single_flight import SingleFlight
+from telecine_server.timing import Stopwatch
 
 
 class VllmEngine(Engine):
     name = "vllm"
 
-    def __init__(self, family: Family, max_model_len: int, settings: Settings) -> None:
-        if family.device.type == "cuda":
-            free, total = torch.cuda.mem_get_info()
-            share = (free - settings.device_cache_bytes - _WORKING_BYTES) / total - 0.05
-            if share <= 0:
-                raise CannotStart(f"{free / 2**30:.1f} GiB of free GPU memory is too little")
-            platform: dict[str, Any] = {
-                "gpu_memory_utilization": share,
-                "max_num_batched_tokens": 8192,
-            }
-        else:
-            # Questions share whole blocks of a video's prefill, and the default here is 128.
-            platform = {"enforce_eager": True, "block_size": 32}
+    def __init__(self, family: Family, settings: Settings, lora: Lora | None) -> None:
+        self._family = family
         try:
-            config = AsyncEngineArgs(
-                model=str(family.checkpoint.folder),
-                served_model_name=family.checkpoint.name,
-                dtype=family.precision.language,
-                max_model_len=max_model_len,
-                worker_cls="telecine_server.engine.vllm.worker.TelecineWorker",
-                additional_config={KERNELS: settings.sampler != "vllm"},
-                enable_prefix_caching=True,
-                enable_mm_embeds=True,
-                limit_mm_per_prompt={"image": 0},  # Leaves vLLM's copy of the tower unloaded.
-                mm_processor_cache_gb=0,
-                skip_mm_profiling=True,
-                use_tqdm_on_load=False,
-                **platform,
-            ).create_engine_config()
-            # A video is one item, and must fit these whole. They have no argument of their own.
-            scheduler = config.scheduler_config
-            largest = max(max_model_len, scheduler.max_num_batched_tokens)
-            scheduler.encoder_cache_size = scheduler.max_num_encoder_input_tokens = largest
-            self._has_kernels = wants_kernels(config)
+            config = engine_config(family, settings, lora)
             self._llm = AsyncLLM.from_vllm_config(config)
-        except (RuntimeError, ValueError) as error:
-            raise CannotStart(f"vLLM did not start: {str(error).splitlines()[0]}") from error
+        except (RuntimeError, ValueError, TypeError, VLLMClientError) as error:
+            reason = " ".join(str(error).split())[:300]
+            raise CannotStart(f"vLLM cannot serve {settings.model}: {reason}") from error
+        if isinstance(family, General):
+            processor = self._llm.renderer.mm_processor
+            family.modalities &= set(processor.info.supported_mm_limits if processor else ())
+        model, cache = config.model_config, config.cache_config
+        self.max_model_len = model.max_model_len
+        self._has_kernels = wants_kernels(config)
+        self._lora = lora and LoRARequest("lora", 1, str(lora.folder))
+        # Linear and sliding-window layers keep their state only where some request's prompt ended.
+        self._needs_priming = cache.enable_prefix_caching and (
+            model.is_hybrid or model.get_sliding_window()
+        )
+        self._lender, self._primings = Lender(), SingleFlight[int]()
+        self._last_prefix = b""
+        self._kv_cache = Admission(cache.kv_cache_size_tokens or self.max_model_len)
+        self._block_size: int = cache.block_size
+        self._abandoning: set[asyncio.Task[None]] = set()
+
+    @asynccontextmanager
+    async def prepared(
+        self, request: EngineRequest, stopwatch: Stopwatch
+    ) -> AsyncIterator[EngineRequest]:
+        if isinstance(self._family, General) and request.visuals:
+            with stopwatch.stage("pixels"):
+                request = await self._processed(request)
+        else:
+            with stopwatch.stage("cache"):
+                items = [
+                    token_item(visual, await self._lender.lend(visual.key, visual.data))
+                    for visual in request.visuals
+                ]
+            request = replace(request, items=items)
+        prefix = _video_prefix(request)
+        key, length = _name(prefix), len(prefix.token_ids)
+        own = len(request.token_ids) - length + min(request.max_tokens, DEFAULT_MAX_TOKENS)
+        async with AsyncExitStack() as held:
+            with stopwatch.stage("wait"):
+                # Queries with no video share nothing, so none may go ahead as another's follower.
+                place = self._kv_cache.enter(
+                    key if length else object(), length, own + self._block_size
+                )
+                await held.enter_async_context(place)
+            # With no other query since, nothing can have pushed the state out.
+            if self._needs_priming and length and key != self._last_prefix:
+                self._last_prefix = b""
+                seat = await held.enter_async_context(
+                    self._primings.join(key, lambda: self._prime(prefix))
+                )
+                with stopwatch.stage("prefill" if seat.started_it else "wait"):
+                    cached = await seat.result
+                if seat.started_it:
+                    request = replace(request, cached_before=cached)
+            self._last_prefix = key
+            yield request
+
+    async def _processed(self, request: EngineRequest) -> EngineRequest:
+        prompt = await asyncio.to_thread(
+            frame_prompt, request.token_ids, request.visuals, self._family.options
+        )
+        try:
+            # Its other cache takes every item to reach the engine, in order, as ours need not.
+            (processed,) = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
+        except (ValueError, VLLMClientError) as error:
+            raise _refusal(error) from error
+        token_ids = processed["prompt_token_ids"]
+        if len(token_ids) >= self.max_model_len:
+            raise InvalidRequest(
+                f"the prompt is too long: it has {len(token_ids)} tokens, and the model's context "
+                f"holds {self.max_model_len} with the answer"
+            )
+        return replace(
+            request, token_ids=token_ids, items=processed_items(processed, request.visuals)
+        )
+
+    async def _prime(self, prefix: EngineRequest) -> int:
+        """Prefill up to the end of the video. Returns how much of that was already there."""
+        async with aclosing(self.generate(prefix)) as steps:
+            return [step async for step in steps][-1].cached_prompt_tokens
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         scored = list(request.scored_tokens) or None
@@ -79,14 +139,30 @@ class VllmEngine(Engine):
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
         )
-        outputs = self._llm.generate(await _prompt(request), sampling, uuid.uuid4().hex)
+        name, finished = uuid.uuid4().hex, False
+        prompt = engine_input(request.token_ids, request.items)
+        outputs = self._llm.generate(prompt, sampling, name, lora_request=self._lora)
         try:
             async with aclosing(outputs):
                 async for output in outputs:
+                    finished = output.finished
                     for step in _steps(output):
                         yield step
         except EngineDeadError as error:
             raise Unavailable("the vLLM engine has stopped") from error
+        except VLLMClientError as error:
+            raise _refusal(error) from error
+        finally:
+            if not finished:
+                task = asyncio.create_task(self._abandon(name, request))
+                self._abandoning.add(task)
+                task.add_done_callback(self._abandoning.discard)
+
+    async def _abandon(self, name: str, request: EngineRequest) -> None:
+        """Holds the request, and so its shared tokens, until vLLM can no longer open them."""
+        with suppress(Exception):  # A stopped engine opens nothing.
+            await self._llm.abort(name)
+            await self._llm.collective_rpc("answer")
 
     def _logprobs(self, asked: int | None) -> int | None:
         if asked:
@@ -101,27 +177,23 @@ class VllmEngine(Engine):
         self._llm.shutdown()
 
 
-async def _prompt(request: EngineRequest) -> Any:
-    if not request.visuals:
-        return tokens_input(request.token_ids)
-    embeddings = [
-        await asyncio.to_thread(tensor.cpu) if tensor.is_cuda else tensor
-        for tensor in (visual.embeddings for visual in request.visuals)
-    ]
-    # vLLM's SmolVLM knows only images, so a whole video goes as one.
-    items = MultiModalKwargsItems.from_hf_inputs(
-        {"image_embeds": embeddings}, {"image_embeds": MultiModalFieldConfig.batched("image")}
-    )
-    keys = [visual.key for visual in request.visuals]
-    ranges = [_placeholder(visual) for visual in request.visuals]
-    return mm_input(request.token_ids, items, {"image": keys}, {"image": ranges})
+def _refusal(error: Exception) -> InvalidRequest:
+    return InvalidRequest(f"vLLM refuses the query: {' '.join(str(error).split())[:300]}")
 
 
-def _placeholder(visual: VisualInput) -> Any:
-    first, last = int(visual.positions[0]), int(visual.positions[-1])
-    is_embed = torch.zeros(last + 1 - first, dtype=torch.bool)
-    is_embed[visual.positions - first] = True
-    return PlaceholderRange(offset=first, length=len(is_embed), is_embed=is_embed)
+def _video_prefix(request: EngineRequest) -> EngineRequest:
+    """What the questions on a video share: the prompt through the mark that closes the last."""
+    items: list[Item] = list(request.items)
+    end = max((item.end for item in items if item.is_video), default=-1) + 1
+    if any(item.place.offset < end < item.end for item in items):
+        end -= 1
+    within = [item for item in items if item.end <= end]
+    return EngineRequest(request.token_ids[:end], (), max_tokens=1, items=within)
+
+
+def _name(prefix: EngineRequest) -> bytes:
+    keys = " ".join(item.key for item in prefix.items).encode()
+    return blake3(keys + np.array(prefix.token_ids, np.int32).tobytes()).digest()
 
 
 def _steps(output: Any) -> Iterator[Step]:

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-KERNELS = "telecine_kernels"  # A key of vLLM's additional_config.
+# Keys of vLLM's additional_config.
+KERNELS = "telecine_kernels"
+SHARED_TOKENS = "telecine_shared_tokens"
 
 # The rank given to a token that telecine's kernel picked. It never ranks the whole vocabulary,
 # and vLLM's own ranks start at 1.

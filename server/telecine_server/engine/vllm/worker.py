@@ -1,4 +1,4 @@
-"""vLLM's worker for this platform, with telecine's sampler put into its model runner."""
+"""vLLM's worker for this platform, with telecine's visual tokens and sampler put into it."""
 
 import multiprocessing
 import os
@@ -7,7 +7,8 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from telecine_server.engine.vllm.marks import wants_kernels
+from telecine_server.engine.vllm.marks import SHARED_TOKENS, wants_kernels
+from telecine_server.engine.vllm.model_hooks import take_shared_tokens
 
 if current_platform.is_cpu():
     from vllm.v1.sample.ops import topk_topp_sampler
@@ -22,6 +23,14 @@ class TelecineWorker(Worker):  # type: ignore[misc]
     def init_device(self) -> None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         super().init_device()
+
+    def load_model(self, **options: Any) -> None:
+        super().load_model(**options)
+        if self.vllm_config.additional_config[SHARED_TOKENS]:
+            take_shared_tokens(self.get_model(), self.device, self.vllm_config)
+
+    def answer(self) -> None:
+        """Once a call to this returns, all that was sent to the engine before it has been seen."""
 
     def compile_or_warm_up_model(self) -> Any:
         times = super().compile_or_warm_up_model()

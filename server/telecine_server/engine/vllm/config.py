@@ -1,0 +1,84 @@
+"""vLLM's configuration for a model on this host."""
+
+import logging
+from dataclasses import fields
+from typing import Any
+
+import torch
+from vllm.engine.arg_utils import AsyncEngineArgs
+
+from telecine_server.engine.gpu_memory import divide
+from telecine_server.engine.vllm.marks import KERNELS, SHARED_TOKENS
+from telecine_server.errors import CannotStart
+from telecine_server.limits import RUNNING_QUERIES
+from telecine_server.models.family import Family
+from telecine_server.models.lora import Lora
+from telecine_server.models.tower import TowerFamily
+from telecine_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_FIT_TO_MEMORY = -1
+_LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512
+# A hybrid model's blocks are hundreds of tokens long, and each question would prefill the last.
+_HYBRID_MATCH_UNIT = 16
+# These would make vLLM read other files than telecine does, or change what its results mean.
+_REFUSED = "revision", "tokenizer", "trust_remote_code", "logprobs_mode", "video_pruning_rate"
+
+
+def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
+    runs_tower = isinstance(family, TowerFamily)
+    kernels = settings.sampler != "vllm" and not (lora and lora.changes_head)
+    fixed: dict[str, Any] = {
+        "model": str(family.checkpoint.folder),
+        "served_model_name": family.checkpoint.name,
+        "dtype": family.precision.language,
+        "max_model_len": settings.max_model_len or _FIT_TO_MEMORY,
+        "worker_cls": "telecine_server.engine.vllm.worker.TelecineWorker",
+        "additional_config": {KERNELS: kernels, SHARED_TOKENS: runs_tower},
+    }
+    if runs_tower:
+        fixed |= {
+            "enable_mm_embeds": True,
+            "limit_mm_per_prompt": {"image": 0, "video": 0},  # Leaves vLLM's tower unloaded.
+            "mm_processor_cache_gb": 0,
+            "skip_mm_profiling": True,
+        }
+    if lora:
+        rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
+        fixed |= {"enable_lora": True, "max_lora_rank": rank}
+    known = {field.name for field in fields(AsyncEngineArgs)}
+    for name in settings.vllm_options:
+        if name not in known:
+            raise CannotStart(f"vLLM has no engine option {name!r}")
+        if name in fixed or name in _REFUSED:
+            raise CannotStart(f"vLLM's {name} is telecine's to set: see telecine serve --help")
+
+    options = _defaults(family, settings, runs_tower) | settings.vllm_options | fixed
+    arguments = AsyncEngineArgs(**options)
+    config = arguments.create_engine_config()
+    if config.model_config.runner_type != "generate" or config.model_config.is_encoder_decoder:
+        raise ValueError("it is not a model that continues a conversation")
+    if config.model_config.is_hybrid and config.cache_config.enable_prefix_caching:
+        config.cache_config.prefix_match_unit = arguments.prefix_match_unit or _HYBRID_MATCH_UNIT
+    if runs_tower:
+        # A video is one item, and must fit these whole. They cost no GPU memory: see model_hooks.
+        scheduler = config.scheduler_config
+        largest = max(config.model_config.max_model_len, scheduler.max_num_batched_tokens)
+        scheduler.encoder_cache_size = scheduler.max_num_encoder_input_tokens = largest
+    return config
+
+
+def _defaults(family: Family, settings: Settings, runs_tower: bool) -> dict[str, Any]:
+    defaults = {"enable_prefix_caching": True, "use_tqdm_on_load": False}
+    if family.device.type == "cpu":
+        # Questions share whole blocks of a video's prefill, and the default here is 128.
+        return defaults | {"enforce_eager": True, "block_size": 32, "skip_mm_profiling": True}
+    free, total = torch.cuda.mem_get_info()
+    shares = divide(free, total, settings.device_cache_bytes, runs_tower)
+    log.info("GPU memory: %s", shares)
+    return defaults | {
+        "gpu_memory_utilization": shares.vllm / total,
+        "max_num_batched_tokens": 8192,
+        "max_num_seqs": RUNNING_QUERIES,
+    }

@@ -1,0 +1,86 @@
+"""Decides an image's or video's frames, sizes and place in the prompt, from its metadata alone."""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from telecine_proto import pb
+from telecine_server.decode.index import FrameIndex
+from telecine_server.decode.reader import MediaReader
+from telecine_server.decode.sampling import Sampling
+from telecine_server.decode.video_read import Route
+from telecine_server.errors import InvalidRequest
+from telecine_server.media.file import MediaFile
+from telecine_server.models.family import Family, Layout
+from telecine_server.single_flight import Memo
+
+_KEPT_INDEXES = 1024  # An hour at 30 frames a second takes under 1 MB.
+_KEPT_LAYOUTS = 64  # The longest take 3 MB.
+
+
+@dataclass(frozen=True)
+class VideoPlan:
+    index: FrameIndex
+    sampling: Sampling
+    frames: pb.FramePlan
+    route: Route
+
+
+@dataclass(frozen=True)
+class Plan:
+    file: MediaFile
+    layout: Layout
+    video: VideoPlan | None = None
+
+
+class Planner:
+    def __init__(self, family: Family, reader: MediaReader) -> None:
+        self._family, self._reader = family, reader
+        self._indexes = Memo[FrameIndex](_KEPT_INDEXES)
+        self._images = Memo[Layout](_KEPT_LAYOUTS)
+        self._videos = Memo[tuple[Layout, VideoPlan]](_KEPT_LAYOUTS)
+
+    async def image(self, file: MediaFile) -> Plan:
+        async def lay_out() -> Layout:
+            size = await file.if_unchanged(self._reader.image_size(file.path))
+            with _processor_refusing():
+                return await asyncio.to_thread(self._family.image_layout, *size)
+
+        return Plan(file, await self._images.get(file.id, lay_out))
+
+    async def video(self, file: MediaFile, video: pb.Video) -> Plan:
+        settings = {f.name: value for f, value in video.ListFields() if f.name != "media"}
+        sampling = Sampling(**settings)
+
+        async def lay_out() -> tuple[Layout, VideoPlan]:
+            index = await self._indexes.get(
+                file.id, lambda: file.if_unchanged(self._reader.index(file.path))
+            )
+            return await asyncio.to_thread(self.lay_out, index, sampling)
+
+        key = file.id, pb.Video(**settings).SerializeToString()
+        return Plan(file, *await self._videos.get(key, lay_out))
+
+    def lay_out(self, index: FrameIndex, sampling: Sampling) -> tuple[Layout, VideoPlan]:
+        height, width = sampling.size(index.track)
+        with _processor_refusing():
+            indices = sampling.pick(index, self._family.pick_frames)
+            layout = self._family.video_layout(index, indices, (height, width))
+        frames = pb.FramePlan(
+            frame_indices=indices,
+            timestamps=index.timestamps(indices),
+            frame_count=index.frame_count,
+            duration_seconds=index.duration,
+            width=width,
+            height=height,
+        )
+        return layout, VideoPlan(index, sampling, frames, self._reader.route(index.track))
+
+
+@contextmanager
+def _processor_refusing() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequest(f"the model's processor refuses it: {error}") from error
