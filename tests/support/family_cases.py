@@ -1,5 +1,7 @@
 """Queries for a tiny checkpoint, each with what plain transformers makes of it."""
 
+from dataclasses import replace
+
 import pytest
 from PIL import Image as Picture
 
@@ -14,7 +16,9 @@ FRAME_RULES = {"qwen2_5_vl": {"fps": 2}, "internvl": {"num_frames": 32}}
 
 
 def family_cases(name, model, folder):
-    video = Video(clip(folder / "clip.mp4", 9 if name in GENERAL else 65))
+    # With full chroma, the pixel kernel starts from the same RGB as transformers does.
+    count = 9 if name in GENERAL else 65
+    video = Video(clip(folder / "clip.mp4", count, pixel_format="yuv444p"))
     ball("red", size=(300, 130)).save(folder / "wide.png")
     ball("blue", 40, size=(90, 170)).save(folder / "tall.png")
     wide, tall = Image(folder / "wide.png"), Image(folder / "tall.png")
@@ -23,6 +27,8 @@ def family_cases(name, model, folder):
         prompts["video"] = [video, "What happens in the video?"]
         prompts["image"] = [wide, "What is it?"]
         prompts["mixed"] = ["See ", tall, video, " and ", wide, "Which picture shows it?"]
+    if name == "llava_onevision":  # transformers tiles an image only if it is alone; vLLM, always.
+        prompts["mixed"].remove(tall)
 
     def content(part):
         if isinstance(part, str):
@@ -42,7 +48,10 @@ def family_cases(name, model, folder):
         for parts in prompts.values()
     ]
     return {
-        kind: (Query([Message(parts)], max_tokens=3, logprobs=5, return_prompt_token_ids=True), made)
+        kind: (
+            Query([Message(parts)], max_tokens=3, logprobs=5, return_prompt_token_ids=True),
+            made,
+        )
         for (kind, parts), made in zip(prompts.items(), reference_answers(model, jobs), strict=True)
     }
 
@@ -56,3 +65,14 @@ def assert_matches(answer, expected, tolerance):
         assert ours == pytest.approx({each: theirs.get(each) or 0 for each in ours}, abs=tolerance)
         if token.token_id != likeliest[0][0]:  # A near tie, after which the two answers part.
             break
+
+
+def assert_parity(server, cases, tolerance):
+    for query, expected in cases.values():
+        answer = server.client.generate(query)
+        assert_matches(answer, expected, tolerance)
+        # With no alternatives to list, telecine's kernels sample in place of vLLM's.
+        plain = server.client.generate(replace(query, logprobs=None))
+        gaps = (one.likeliest[0].logprob - one.likeliest[1].logprob for one in answer.logprobs)
+        assert plain.text == answer.text or min(gaps) < tolerance
+    return plain.receipt.sampler

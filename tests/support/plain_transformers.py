@@ -46,7 +46,9 @@ def _answer(processor, model, messages, choices=(), max_tokens=0, options=None, 
         likeliest = torch.cat(made.logits).log_softmax(-1).topk(50)
         result["likeliest"] = [
             list(zip(ids, values, strict=True))
-            for ids, values in zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
+            for ids, values in zip(
+                likeliest.indices.tolist(), likeliest.values.tolist(), strict=True
+            )
         ]
     if choices:
         output = model(**inputs, use_cache=True, logits_to_keep=1)
@@ -88,7 +90,9 @@ if __name__ == "__main__":
 
     job = json.load(sys.stdin)
     processor = AutoProcessor.from_pretrained(job["model"])
-    loader = AutoModelForImageTextToText if hasattr(processor, "tokenizer") else AutoModelForCausalLM
+    loader = (
+        AutoModelForImageTextToText if hasattr(processor, "tokenizer") else AutoModelForCausalLM
+    )
     model = loader.from_pretrained(job["model"], dtype=torch.float32)
     if model.config.model_type == "qwen2_5_vl":
         _use_the_papers_positions(model.model)

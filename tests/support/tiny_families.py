@@ -1,7 +1,10 @@
 """Checkpoints with each family's real architecture and processor, and tiny random weights."""
 
+import re
+
 import torch
 import transformers as hf
+from safetensors.torch import load, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -66,7 +69,9 @@ def tokenizer(marks, sentencepiece=False):
     backend.add_tokens(["<think>", "</think>"])
     ends = {"eos_token": CONTROLS[2], "pad_token": CONTROLS[0]}
     start = {"bos_token": CONTROLS[0]} if sentencepiece else {}
-    return hf.TokenizersBackend(tokenizer_object=backend, extra_special_tokens=marks, **ends, **start)
+    return hf.TokenizersBackend(
+        tokenizer_object=backend, extra_special_tokens=marks, **ends, **start
+    )
 
 
 def text_config(words, **more):
@@ -104,7 +109,10 @@ def qwen3_vl(config_class=hf.Qwen3VLConfig, **more):
 
 def qwen3_5(config_class=hf.Qwen3_5Config, **more):
     text = rope([6, 5, 5], mrope_interleaved=True, partial_rotary_factor=0.5) | more
-    text |= {"layer_types": ["linear_attention", "full_attention"], "max_position_embeddings": 262144}
+    text |= {
+        "layer_types": ["linear_attention", "full_attention"],
+        "max_position_embeddings": 262144,
+    }
     text |= {"linear_num_key_heads": 2, "linear_num_value_heads": 2}
     return qwen(config_class, text, {}, opening=THINKING)
 
@@ -133,7 +141,7 @@ def llava(name, text_type, tower_type, images, videos, **processor_options):
     words, grids = tokenizer(marks, text_type == "llama"), [[56, 112], [112, 56], [112, 112]]
     config = getattr(hf, f"{name}Config")(
         text_config=text_config(words, model_type=text_type),
-        vision_config=SQUARE_TOWER | {"model_type": tower_type},
+        vision_config=SQUARE_TOWER | {"model_type": tower_type, "patch_size": 7},
         image_token_index=words.image_token_id,
         video_token_index=words.video_token_id,
         image_grid_pinpoints=grids,
@@ -153,7 +161,9 @@ def llava_onevision():
         return hf.LlavaOnevisionImageProcessor(size=SQUARE, **more)
 
     videos = hf.LlavaOnevisionVideoProcessor(size=SQUARE)
-    return llava("LlavaOnevision", "qwen2", "siglip_vision_model", images, videos, num_image_tokens=16)
+    return llava(
+        "LlavaOnevision", "qwen2", "siglip_vision_model", images, videos, num_image_tokens=64
+    )
 
 
 def llava_next_video():
@@ -163,7 +173,7 @@ def llava_next_video():
         return hf.LlavaNextImageProcessor(**sizes, **more)
 
     videos = hf.LlavaNextVideoVideoProcessor(**sizes)
-    options = {"patch_size": 14, "num_additional_image_tokens": 1}
+    options = {"patch_size": 7, "num_additional_image_tokens": 1}
     return llava("LlavaNextVideo", "llama", "clip_vision_model", images, videos, **options)
 
 
@@ -177,12 +187,15 @@ def llava_images():
     )
     images = hf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size=SQUARE)
     options = {"vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
-    return config, hf.LlavaProcessor(images, words, 14, chat_template=template("<image>\n"), **options)
+    return config, hf.LlavaProcessor(
+        images, words, 14, chat_template=template("<image>\n"), **options
+    )
 
 
 def gemma3():
     marks = {"boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"}
     words = tokenizer(marks | {"image_token": "<image_soft_token>"})
+    words.add_tokens(["\n" * count for count in range(1, 5)])
     layers = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 64}
     config = hf.Gemma3Config(
         text_config=text_config(words, **layers),
@@ -206,7 +219,9 @@ def gemma2():
 
 ARCHITECTURES = {
     "qwen3_5": qwen3_5,
-    "qwen3_5_moe": lambda: qwen3_5(hf.Qwen3_5MoeConfig, **EXPERTS, shared_expert_intermediate_size=64),
+    "qwen3_5_moe": lambda: qwen3_5(
+        hf.Qwen3_5MoeConfig, **EXPERTS, shared_expert_intermediate_size=64
+    ),
     "qwen3_vl": qwen3_vl,
     "qwen3_vl_moe": lambda: qwen3_vl(hf.Qwen3VLMoeConfig, **EXPERTS),
     "qwen2_5_vl": qwen2_5_vl,
@@ -223,7 +238,9 @@ def write_family(name, folder, change=lambda model: None):
     config, processor = ARCHITECTURES[name]()
     sees = hasattr(processor, "tokenizer")
     torch.manual_seed(0)
-    model = (hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM).from_config(config)
+    model = (hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM).from_config(
+        config
+    )
     with torch.no_grad():
         # At the usual scale, attention would be even, and positions would hardly matter.
         for name, weight in model.named_parameters():
@@ -233,4 +250,11 @@ def write_family(name, folder, change=lambda model: None):
         change(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
+    if config.model_type.startswith(("llava", "gemma3")):  # vLLM reads the published names only.
+        path = folder / "model.safetensors"
+        weights = {
+            re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): weight
+            for name, weight in load(path.read_bytes()).items()
+        }
+        save_file(weights, path, {"format": "pt"})
     return folder

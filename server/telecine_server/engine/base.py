@@ -82,7 +82,7 @@ class Engine(ABC):
 
     async def warm_up(self) -> None:
         """Pay for lazy imports and compilation now, and not in the first user's request."""
-        request = EngineRequest([0], (), max_tokens=1)
+        request = EngineRequest([0] * min(8, self.max_model_len - 1), (), max_tokens=1)
         for each in (
             replace(request, scored_tokens=[0, 1], only_scored=True),
             replace(request, sampling=TokenSampling(0.7, 20, 0.8, 0.1, 1.5, 1.1), logprobs=1),

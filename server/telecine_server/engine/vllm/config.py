@@ -28,6 +28,11 @@ _REFUSED = "revision", "tokenizer", "trust_remote_code", "logprobs_mode", "video
 
 def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
     runs_tower = isinstance(family, TowerFamily)
+    layers = getattr(family.config.get_text_config(), "layer_types", None) or ()
+    if family.device.type == "cpu" and "linear_attention" in layers:
+        if settings.dtype not in ("auto", "bfloat16"):
+            raise CannotStart("on a CPU, vLLM runs this model's linear attention only in bfloat16")
+        family.precision = family.precision._replace(language=torch.bfloat16)
     kernels = settings.sampler != "vllm" and not (lora and lora.changes_head)
     fixed: dict[str, Any] = {
         "model": str(family.checkpoint.folder),

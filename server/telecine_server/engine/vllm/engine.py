@@ -46,8 +46,10 @@ class VllmEngine(Engine):
         try:
             config = engine_config(family, settings, lora)
             self._llm = AsyncLLM.from_vllm_config(config)
-        except (RuntimeError, ValueError, TypeError, VLLMClientError) as error:
-            reason = " ".join(str(error).split())[:300]
+        except CannotStart:
+            raise
+        except Exception as error:  # Each model's code in vLLM fails in its own way.
+            reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
             raise CannotStart(f"vLLM cannot serve {settings.model}: {reason}") from error
         if isinstance(family, General):
             processor = self._llm.renderer.mm_processor

@@ -20,7 +20,8 @@ def proven_head(model: Any, vocabulary: int) -> torch.Tensor:
 
     This also compiles each form of each kernel, before any request needs it.
     """
-    layer = next(module for name, module in model.named_modules() if name.endswith("lm_head"))
+    layers = {name.rpartition(".")[2]: module for name, module in model.named_modules()}
+    layer = layers.get("lm_head") or layers["embed_tokens"]
     if not isinstance(layer.quant_method, UnquantizedEmbeddingMethod) or layer.tp_size > 1:
         raise ValueError("the LM head is quantised or sharded")
     head: torch.Tensor = layer.weight.data[:vocabulary]

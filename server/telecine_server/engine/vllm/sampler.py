@@ -51,7 +51,7 @@ def install_sampler(runner: Any) -> None:
             raise ValueError("speculative decoding has a sampler of its own")
         head = proven_head(runner.get_model(), runner.vocab_size)
     except Exception as error:
-        log.warning("telecine's sampling kernels are left out, and vLLM's used: %r", error)
+        log.warning("telecine's sampling kernels are left out, and vLLM's used: %s", error)
         return
     runner.sample = KernelSampler(runner, head).sample
 
