@@ -12,7 +12,7 @@ import triton.language as tl
 
 from telecine_kernels.numerics import ABOVE_ALL, BELOW_ALL, LAST_ID, gumbel, rank_key, token_of
 
-_TILES_AT_ONCE = tl.constexpr(32)
+_READ_AT_ONCE = tl.constexpr(4096)  # Logits.
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -41,7 +41,7 @@ def draw_after_cuts(
 
     count = _list_tiles(row, floor)
     winner = rank_key(tl.full((), float("-inf"), tl.float32), token_of(best))
-    for start in range(0, count, _TILES_AT_ONCE):
+    for start in range(0, count, _READ_AT_ONCE // TILE):
         logits, tokens, keys = _read(row, start, count, VOCAB, TILE)
         scores = logits / temperature + gumbel(seed, position, tokens)
         kept = (keys >= floor) & (logits > float("-inf"))
@@ -94,7 +94,7 @@ def _survey(
     top, temperature = row[3:]
     kept = tl.zeros((), tl.float32)
     above, below = tl.full((), ABOVE_ALL, tl.int64), tl.full((), BELOW_ALL, tl.int64)
-    for start in range(0, count, _TILES_AT_ONCE):
+    for start in range(0, count, _READ_AT_ONCE // TILE):
         logits, _tokens, keys = _read(row, start, count, VOCAB, TILE)
         weights = tl.exp((logits - top) / temperature) if BY_MASS else 1.0
         part = _split(keys, weights, floor)
@@ -129,7 +129,7 @@ def _read(
     row: tl.tuple, start: tl.tensor, count: tl.tensor, VOCAB: tl.constexpr, TILE: tl.constexpr
 ) -> tl.tuple:
     logits_ptr, list_ptr = row[:2]
-    places = start + tl.arange(0, _TILES_AT_ONCE)
+    places = start + tl.arange(0, _READ_AT_ONCE // TILE)
     tiles = tl.load(list_ptr + places, mask=places < count, other=0)
     tokens = tiles[:, None] * TILE + tl.arange(0, TILE)[None, :]
     real = (places < count)[:, None] & (tokens < VOCAB)

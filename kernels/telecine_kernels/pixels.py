@@ -12,7 +12,9 @@ import torch
 import triton
 import triton.language as tl
 
-TILE = {"OUT": 64, "SOURCE": 64}
+GPU_TILE = {"OUT": 64, "SOURCE": 64}
+# The interpreter pays for each operation, and little for its size.
+TILE = {"OUT": 256, "SOURCE": 256} if triton.knobs.runtime.interpret else GPU_TILE
 NUM_WARPS = 8
 
 # The red and blue weights of luma, by matrix number (ITU-T H.273). The rest are read as BT.601.

@@ -203,6 +203,7 @@ def _sample(
     row_block: int,
 ) -> Sampled:
     rows, vocabulary = logits.shape
+    tile = min(tile, max(triton.next_power_of_2(vocabulary), 128))
     tiles, new = triton.cdiv(vocabulary, tile), logits.new_empty
     keys, figures = new(rows, tiles, dtype=torch.int64), new(rows, 3, tiles, dtype=torch.float32)
     summarise_tiles_kernel[(triton.cdiv(rows, row_block), tiles)](

@@ -1,10 +1,15 @@
 import pytest
 import torch
 
-from telecine_kernels.pixels import Colour, PixelPlan, pixels, pixels_reference
+from telecine_kernels.pixels import GPU_TILE, Colour, PixelPlan, pixels, pixels_reference
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 AFFINE = torch.tensor([[0.02, 0.01, 0.015], [-2.0, -1.0, 0.5]])
+
+
+@pytest.fixture(autouse=True)
+def gpu_tiles(monkeypatch):
+    monkeypatch.setattr("telecine_kernels.pixels.TILE", GPU_TILE)
 
 
 def antialiased(source, target):

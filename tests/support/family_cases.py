@@ -25,6 +25,7 @@ def family_cases(name, model, folder):
     prompts = {"text": ["What happens?"]}
     if name != "gemma2":
         prompts["video"] = [video, "What happens in the video?"]
+    if name not in ("gemma2", "llava_next_video"):  # vLLM gives the second no images.
         prompts["image"] = [wide, "What is it?"]
         prompts["mixed"] = ["See ", tall, video, " and ", wide, "Which picture shows it?"]
     if name == "llava_onevision":  # transformers tiles an image only if it is alone; vLLM, always.

@@ -26,7 +26,12 @@ TEXT = {
     "head_dim": 64,
     "max_position_embeddings": 32768,
 }
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 64,
+    "norm_topk_prob": True,
+}
 SQUARE_TOWER = {
     "hidden_size": 64,
     "intermediate_size": 64,

@@ -45,4 +45,4 @@ class Evicted:
         if now - last_use < _ONE_VISIT_NS:
             return False
         self.remember(key, now)
-        return last_use > oldest_use_ns
+        return last_use - oldest_use_ns > _ONE_VISIT_NS

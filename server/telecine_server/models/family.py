@@ -82,4 +82,4 @@ class Family:
         raise self._takes_no("image")
 
     def _takes_no(self, kind: Kind) -> InvalidRequest:
-        return InvalidRequest(f"{self.checkpoint.name} takes only text, and the query has a {kind}")
+        return InvalidRequest(f"{self.checkpoint.name} takes no {kind}s")

@@ -25,6 +25,8 @@ class General(VisionFamily):
         self._measure = lru_cache(1024)(self._tokens_of_blank)
 
     def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
+        if not self.modalities:
+            raise self._takes_no("video")
         count = len(indices)
         if count * size[0] * size[1] * 3 > MAX_KEPT_FRAME_BYTES:
             raise OverLimit(
@@ -38,6 +40,8 @@ class General(VisionFamily):
         return Layout("video", "", self._video_tokens(count, size), steps, fields)
 
     def image_layout(self, width: int, height: int) -> Layout:
+        if "image" not in self.modalities:
+            raise self._takes_no("image")
         return Layout("image", "", self._measure(0, (height, width)))
 
     def _video_tokens(self, count: int, size: tuple[int, int]) -> int:

@@ -1,4 +1,6 @@
 import asyncio
+import os
+import random
 
 import pytest
 import torch
@@ -112,3 +114,49 @@ async def test_a_failure_reaches_every_query_and_is_not_kept(tmp_path):
     maker.outcome.set_exception(failure := ValueError())
     assert await asyncio.gather(*tasks, return_exceptions=True) == [failure] * 3
     assert await source_of(cache, "a") == "miss"
+
+
+async def hit_rate(folder, keys, room, questions=1):
+    """Of one run on a newly started server that has only a disk tier."""
+    cache = VisualCache([DiskTier(folder, int((room + 0.5) * 2200))])
+    sources = [await source_of(cache, key) for key in keys for _ in range(questions)]
+    assert len([*folder.glob("tokens-v1/*")]) <= room
+    return sources[::questions].count("disk") / len(keys)
+
+
+def videos(count, first=0):
+    return [chr(0x100 + first + number) for number in range(count)]
+
+
+@pytest.mark.parametrize("minutes_between", [0, 60])
+@pytest.mark.parametrize("questions", [1, 3])
+async def test_reruns_of_twice_the_budget_hit_half(tmp_path, questions, minutes_between):
+    rates = []
+    for _ in range(4):
+        rates.append(await hit_rate(tmp_path, videos(40), 20, questions))
+        age(tmp_path, minutes_between)
+    assert rates == [0, 0.5, 0.5, 0.5]
+
+
+def age(folder, minutes):
+    for path in folder.glob("*/*"):
+        os.utime(path, ns=(path.stat().st_mtime_ns - minutes * 60 * 10**9,) * 2)
+
+
+async def test_a_rerun_in_another_order_hits_half_too(tmp_path):
+    await hit_rate(tmp_path, videos(40), 20)
+    age(tmp_path, 60)
+    assert await hit_rate(tmp_path, random.Random(0).sample(videos(40), 40), 20) == 0.5
+
+
+async def test_a_full_disk_still_takes_new_work_and_work_that_keeps_coming_back(tmp_path):
+    await hit_rate(tmp_path, videos(40), 20)
+    for keys, expected in (videos(15, first=100), [0, 1, 1]), (videos(15), [0, 0, 1]):
+        for rate in expected:
+            age(tmp_path, 60)
+            assert await hit_rate(tmp_path, keys, 20) == rate
+
+
+async def test_entries_are_readable_by_their_owner_only(tmp_path):
+    await source_of(new_cache(tmp_path), "a")
+    assert [path.stat().st_mode & 0o077 for path in tmp_path.glob("tokens-v1/*")] == [0]

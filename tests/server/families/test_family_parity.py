@@ -88,7 +88,7 @@ def test_a_real_text_model_answers_and_refuses_pictures(cases, tmp_path):
         assert "Paris" in server.client.ask("What is the capital of France?", max_tokens=10).text
         info = server.client.info()
         assert (info.modalities, len(info.model_revision)) == ([], 40)
-        with pytest.raises(RequestError, match="takes only text"):
+        with pytest.raises(RequestError, match="takes no images"):
             server.client.generate(Query([Message([image, "What is it?"])]))
 
 

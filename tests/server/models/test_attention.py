@@ -6,6 +6,10 @@ from transformers import SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionTransformer
 
 from telecine_server.models.attention import SDPA, VARLEN, choose_attention, register_varlen
+from telecine_server.models.family import ModelOptions
+from telecine_server.models.load import load_family
+from tests.support.media import plain_index
+from tests.support.tiny_families import write_family
 
 CPU = torch.device("cpu")
 
@@ -56,3 +60,19 @@ def test_flash_attn_itself():
         pytest.skip("no flash-attn is installed")
     outputs = [tower_output(attention, gpu, torch.bfloat16) for attention in (VARLEN, SDPA)]
     torch.testing.assert_close(*outputs, rtol=0.02, atol=0.05)
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "internvl"])
+def test_each_familys_tower_makes_one_call_a_layer(tmp_path, monkeypatch, name):
+    def tokens():
+        family = load_family(str(tmp_path), CPU, ModelOptions("float32"))
+        layout = family.video_layout(plain_index([0, 10, 20, 30]), [0, 1, 2, 3], (160, 192))
+        torch.manual_seed(0)
+        return family.encode(torch.randn(4, 1, 3, *layout.steps.patch), layout)
+
+    write_family(name, tmp_path)
+    expected, calls = tokens(), []
+    register_varlen(lambda *a, **k: calls.append(1) or varlen(*a, **k), CPU, torch.float32, 32)
+    monkeypatch.setattr("telecine_server.models.tower.choose_attention", lambda *_: VARLEN)
+    torch.testing.assert_close(tokens(), expected, atol=1e-4, rtol=0)
+    assert len(calls) == 1 + 2
