@@ -9,7 +9,7 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, and the servers under test inherit it.
     os.environ["TRITON_INTERPRET"] = "1"
 
-pytest_plugins = ["tests.support.servers", "tests.support.speech"]
+pytest_plugins = ["tests.support.servers", "tests.support.speech", "tests.support.evals"]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -113,3 +113,5 @@ def test_demo(tmp_path):
     without, with_ = (each["strict"]["by_task_type"] for each in accuracy.values())
     assert without["OCR Problems"]["correct"] >= 3
     assert with_["Information Synopsis"]["correct"] > without["Information Synopsis"]["correct"]
+    assert "not ConTextual" in run.stdout
+    assert "$7" in (tmp_path / "contextual-run" / "responses.json").read_text()

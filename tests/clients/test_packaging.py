@@ -25,5 +25,9 @@ def test_the_bare_wheel_is_a_client_without_torch(tiny_server, tmp_path):
     command, video = python.with_name("telecine"), clip(tmp_path / "clip.mp4")
     options = "--server", tiny_server.address, "--frames", "2", "--max-tokens", "1", "--json"
     assert json.loads(run(command, "ask", video, "?", *options).stdout)["frame_indices"] == [0, 59]
+    (tmp_path / "q.csv").write_text("video,question,A,B,answer\nclip.mp4,Which?,x,y,A\n")
+    options = "--server", tiny_server.address, "--frames", "2", "--choices", "--out", "run"
+    run(command, "eval", "video-mme", "q.csv", *options, check=True)
+    assert "data:image/jpeg" in (tmp_path / "run" / "report.html").read_text()
     for arguments in ["serve", "model"], ["frames", video, "--frames", "2"], ["demo"]:
         assert_refused(run(command, *arguments), "server extra")

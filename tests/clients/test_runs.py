@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from telecine import Answer, Receipt, TelecineError
-from telecine.evals.run_folder import Record, open_run
+from telecine.evals.run_folder import Record, Sitting, open_run
 from telecine.evals.runner import Group, interleave
 from telecine.evals.throughput import measure
 
@@ -66,3 +66,21 @@ def test_resuming_does_not_inflate_throughput():
 def test_videos_go_smallest_and_largest_by_turns(sizes):
     order = [group.size_bytes for group in interleave([Group("", size, []) for size in sizes])]
     assert order[::2] + order[1::2][::-1] == sorted(sizes)
+
+
+def test_time_after_a_sittings_last_answer_counts():
+    def lasting(seconds):
+        return Sitting(started="", seconds=seconds, client={}, servers=[], groups_at_once=1)
+
+    speed = measure([record("a", 1, 4), record("b", 3, 1)], {1: lasting(6), 2: lasting(3)})
+    assert speed.seconds == 10
+
+
+def test_a_long_setting_is_shown_where_it_differs(tmp_path):
+    with open_run(tmp_path, {"prompt": "word " * 99 + "old"}, {}):
+        pass
+    with (
+        pytest.raises(TelecineError, match=r'prompt was ….{50,70}old", and is now ….*new"'),
+        open_run(tmp_path, {"prompt": "word " * 99 + "new"}, {}),
+    ):
+        pass

@@ -1,11 +1,24 @@
 """The `telecine` command. Each command imports what it needs when it runs, to start quickly."""
 
+import io
 import os
 import sys
 
 import typer
 
-from telecine.cli import ask, demo, doctor, evaluate, frames, score, serve
+from telecine.cli import (
+    ask,
+    cache,
+    compare,
+    contextual,
+    demo,
+    doctor,
+    evaluate,
+    frames,
+    report,
+    score,
+    serve,
+)
 from telecine.errors import TelecineError
 
 app = typer.Typer(
@@ -18,6 +31,10 @@ app = typer.Typer(
 app.command()(serve.serve)
 app.command()(ask.ask)
 app.command()(frames.frames)
+app.command()(contextual.judge)
+app.command()(report.report)
+app.command()(compare.compare)
+app.command()(cache.cache)
 app.command()(demo.demo)
 app.command()(doctor.doctor)
 app.add_typer(evaluate.app, name="eval")
@@ -27,6 +44,8 @@ app.add_typer(score.app, name="score")
 def main() -> None:
     # gRPC's own log would add lines to errors that are already worded for the user.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
     try:
         sys.exit(app(standalone_mode=False))
     except typer.TyperException as error:

@@ -8,32 +8,52 @@ from typing import Annotated
 import typer
 
 from telecine.cli.common import using_server_package
-from telecine.cli.evaluate import run_and_report
+from telecine.cli.report import check_answered, show_report
 from telecine.cli.serve import Engine
 from telecine.errors import TelecineError
 
 MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
-TITLE = "Demo clips made by telecine. This is not Video-MME."
 
 
 def demo(
     out: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="Keep the clips in DIR/data and the run in DIR/run."),
+        typer.Option(metavar="DIR", help="Keep the data, the runs and their pages here."),
     ] = None,
     engine: Engine = Engine.auto,
 ) -> None:
-    """Make a few clips, serve a small model, evaluate it and print the report."""
+    """Make a few clips and pictures, serve a small model, evaluate it and print the reports."""
     if out and out.exists() and any(out.iterdir()):
         raise TelecineError(f"{out} is not empty: choose another --out")
     with using_server_package(), tempfile.TemporaryDirectory(prefix="telecine-demo-") as scratch:
-        from telecine.demo.clips import write_dataset
+        from telecine.demo import clips, signs
         from telecine.demo.local_server import local_server
-        from telecine.evals.video_mme.benchmark import Options
 
         folder = out or Path(scratch)
-        write_dataset(folder / "data")
+        clips.write_dataset(folder / "data")
+        signs.write_dataset(folder / "contextual-data")
         print(f"Starting a server for {MODEL}. The first run downloads 1 GB.", file=sys.stderr)
         with local_server(MODEL, "--engine", engine.value, "--cache-dir", scratch) as server:
-            options = Options(frames=4, subtitles="both")
-            run_and_report(TITLE, folder / "data", folder / "run", [server.address], options)
+            _evaluate(folder, server.address, is_kept=bool(out))
+
+
+def _evaluate(folder: Path, address: str, is_kept: bool) -> None:
+    import asyncio
+
+    from telecine.evals.contextual import benchmark as contextual
+    from telecine.evals.contextual.assessment import Assessment
+    from telecine.evals.evaluation import evaluate
+    from telecine.evals.generation import Generation
+    from telecine.evals.models.model import Target
+    from telecine.evals.video_mme import benchmark as video_mme
+
+    options = video_mme.Options(frames=4, subtitles="both")
+    clips = video_mme.VideoMME(video_mme.load(folder / "data", options), options)
+    clips.title = "Demo clips made by telecine. This is not Video-MME."
+    brief = contextual.Options(folder, Generation(max_tokens=24))
+    signs = contextual.ConTextual(folder / "contextual-data", brief, Assessment())
+    signs.title = "Demo pictures made by telecine. This is not ConTextual."
+    for benchmark, run in (clips, "run"), (signs, "contextual-run"):
+        report = asyncio.run(evaluate(benchmark, Target([address]), folder / run))
+        show_report(report, is_kept)
+        check_answered(report)

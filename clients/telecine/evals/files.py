@@ -1,13 +1,18 @@
 """Reading users' files and writing a run's, with errors that name the file."""
 
 import json
+import uuid
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from pydantic import ValidationError
+from blake3 import blake3
+from pydantic import TypeAdapter, ValidationError
 
 from telecine.errors import TelecineError
+
+T = TypeVar("T")
 
 
 def read_text(path: Path | zipfile.Path) -> str:
@@ -20,12 +25,39 @@ def read_text(path: Path | zipfile.Path) -> str:
         raise TelecineError(f"cannot read {path}: {reason}") from error
 
 
-def write_json(path: Path, content: Any) -> None:
+def read_json(path: Path, form: TypeAdapter[T], what: str) -> T:
+    try:
+        return form.validate_json(read_text(path))
+    except ValidationError as error:
+        raise TelecineError(f"{path} is not {what}: {first_fault(error, 'at')}") from error
+
+
+def write_bytes(path: Path, content: bytes) -> None:
     """A reader sees the old file or the new one, never part of either."""
-    draft = path.with_name(f".{path.name}.draft")
+    draft = path.with_name(f".{uuid.uuid4().hex}.draft")
+    try:
+        draft.write_bytes(content)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str) -> None:
+    write_bytes(path, text.encode(errors="replace"))
+
+
+def write_json(path: Path, content: Any) -> None:
     # ASCII only, because the official scorer opens results in the locale's encoding.
-    draft.write_text(json.dumps(content, indent=1) + "\n")
-    draft.replace(path)
+    write_text(path, json.dumps(content, indent=1) + "\n")
+
+
+def digest(*parts: object) -> str:
+    """Also serves as a seeded random order that no release of Python can change."""
+    return blake3(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+
+
+def some(names: Sequence[str], limit: int = 5) -> str:
+    return ", ".join(names[:limit]) + (", …" if len(names) > limit else "")
 
 
 def first_fault(error: ValidationError, item: str) -> str:

@@ -9,10 +9,10 @@ _LOG_EVERY_SECONDS = 30
 
 
 class ProgressBar:
-    def __init__(self, done: int, total: int) -> None:
+    def __init__(self, done: int, total: int, label: str) -> None:
         columns = *Progress.get_default_columns(), MofNCompleteColumn(), TimeElapsedColumn()
         self._bar = Progress(*columns, console=Console(stderr=True), speed_estimate_period=600)
-        self._task = self._bar.add_task("questions", completed=done, total=total)
+        self._task = self._bar.add_task(label, completed=done, total=total)
         self._logged = time.monotonic()
 
     def __enter__(self) -> "ProgressBar":

@@ -2,10 +2,10 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from telecine.evals.run_folder import Record
+from telecine.evals.run_folder import Record, Sitting
 
 
 @dataclass(frozen=True)
@@ -21,11 +21,12 @@ class Throughput:
     prompt_tokens: int
     cached_prompt_tokens: int
     stage_seconds: dict[str, float]
+    cache_state: str  # "cold", "warm" or "partly warm", or "not known" where nothing says.
 
 
-def measure(history: Sequence[Record]) -> Throughput:
-    """Rates are of answered questions, over the time of every sitting up to its last record."""
-    sittings = defaultdict[int, float](float)
+def measure(history: Sequence[Record], timed: Mapping[int, Sitting] | None = None) -> Throughput:
+    """Rates are of answered questions, over the time of every sitting."""
+    sittings = defaultdict[int, float](float, {n: s.seconds for n, s in (timed or {}).items()})
     for record in history:
         sittings[record.sitting] = max(sittings[record.sitting], record.elapsed_seconds)
     seconds = sum(sittings.values())
@@ -36,10 +37,13 @@ def measure(history: Sequence[Record]) -> Throughput:
     answered = [(record, record.answer.receipt) for record in history if record.answer]
     durations: dict[tuple[str, str], float] = {}
     sources = Counter(dict.fromkeys(("miss", "device", "host", "disk"), 0))
+    encoded = defaultdict[str, bool](bool)
     stages = defaultdict[str, float](float)
     for record, receipt in answered:
         for media in receipt.media:
-            sources[media.visual_cache] += 1
+            if media.visual_cache:
+                sources[media.visual_cache] += 1
+                encoded[media.media_id] |= media.visual_cache == "miss"
             if media.plan:
                 durations[record.group, media.media_id] = media.plan.duration_seconds
         for stage, spent in receipt.stage_seconds.items():
@@ -62,4 +66,11 @@ def measure(history: Sequence[Record]) -> Throughput:
         prompt_tokens=prompt_tokens,
         cached_prompt_tokens=sum(receipt.cached_prompt_tokens for _, receipt in answered),
         stage_seconds=dict(sorted(stages.items(), key=lambda stage: -stage[1])),
+        cache_state=_cache_state(list(encoded.values())),
     )
+
+
+def _cache_state(encoded: Sequence[bool]) -> str:
+    if not encoded:
+        return "not known"
+    return "cold" if all(encoded) else "partly warm" if any(encoded) else "warm"

@@ -7,11 +7,9 @@ from typing import TypedDict
 
 from PIL import Image
 
-from telecine_server.decode.index import FrameIndex
 from telecine_server.decode.rgb import as_rgb, host_rgb
-from telecine_server.decode.sampling import Sampling
+from telecine_server.decode.sampling import Sampling, no_default
 from telecine_server.decode.startup import open_reader
-from telecine_server.errors import InvalidRequest
 
 
 class Preview(TypedDict):
@@ -24,16 +22,12 @@ class Preview(TypedDict):
     seconds: float
 
 
-def _no_default(index: FrameIndex) -> list[int]:
-    raise InvalidRequest("with no model to pick the frames, give --frames, --fps or --times")
-
-
 async def preview(path: Path, sampling: Sampling, decoder: str, out: Path | None) -> Preview:
     """Decode the frames, and write each to `out/<index>.png` if asked."""
     async with open_reader(decoder) as reader:
         started, writing = time.perf_counter(), 0.0
         index = await reader.index(path.resolve())
-        indices = sampling.pick(index, _no_default)
+        indices = sampling.pick(index, no_default)
         height, width = sampling.size(index.track)
         read, names = reader.frames(path.resolve(), index, indices), iter(indices)
         async with aclosing(aiter(read)) as frames:

@@ -110,6 +110,10 @@ class Sampling:
         return (width, height) if track.quarter_turns % 2 else (height, width)
 
 
+def no_default(index: FrameIndex) -> list[int]:
+    raise InvalidRequest("with no model to pick the frames, give --frames, --fps or --times")
+
+
 def _nearest(candidates: np.ndarray, frames: list[int]) -> list[int]:
     halfway = (candidates[:-1] + candidates[1:]) / 2
     nearest: list[int] = candidates[np.searchsorted(halfway, frames)].tolist()

@@ -57,7 +57,9 @@ class Service(rpc.InferenceServiceServicer):
         self, request: pb.PreviewFramesRequest, context: Context
     ) -> pb.PreviewFramesResponse:
         async with call("PreviewFrames", context), self._media.open(request.media) as file:
-            pictures = await self._thumbnails.make(file, request.frame_indices, request.max_side)
+            pictures = await self._thumbnails.make(
+                file.path, request.frame_indices, request.max_side
+            )
             return pb.PreviewFramesResponse(pictures=pictures)
 
     async def Transcribe(

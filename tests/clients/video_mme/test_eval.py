@@ -7,30 +7,15 @@ import zipfile
 import pyarrow.parquet
 import pytest
 
-from telecine.demo.clips import write_dataset
+from tests.support.evals import records
 from tests.support.servers import assert_refused, eventually, telecine
 
 TABLE = "videomme/test-00000-of-00001.parquet"
 
 
-@pytest.fixture(scope="session")
-def made(tmp_path_factory):
-    write_dataset(folder := tmp_path_factory.mktemp("data"))
-    return folder
-
-
-@pytest.fixture
-def data(made, tmp_path):
-    return shutil.copytree(made, tmp_path / "data")
-
-
-@pytest.fixture
-def run(tmp_path):
-    return tmp_path / "run"
-
-
 def arguments(server, data, run, *options):
-    common = "--server", server.address, "--frames", 4, "--subtitles", "both", "--max-tokens", 3
+    # No other test takes six frames of these clips, so the first run finds the cache cold.
+    common = "--server", server.address, "--frames", 6, "--subtitles", "both", "--max-tokens", 3
     return "eval", "video-mme", data, "--out", run, *common, *options
 
 
@@ -40,10 +25,6 @@ def evaluate(*parameters):
 
 def outcome(run):
     return {path.name: json.loads(path.read_text()) for path in run.glob("results.*.json")}
-
-
-def records(run):
-    return [json.loads(line) for line in (run / "answers.jsonl").read_text().splitlines()]
 
 
 @pytest.fixture(scope="session")
@@ -154,7 +135,7 @@ def test_a_bad_video_fails_its_own_questions_until_it_is_mended(
 
 def test_resuming_with_other_settings_is_refused(tiny_server, undisturbed, made):
     run, before = undisturbed[0], outcome(undisturbed[0])
-    assert_refused(evaluate(tiny_server, made, run, "--frames", 2), "frames was 4, and is now 2")
+    assert_refused(evaluate(tiny_server, made, run, "--frames", 2), "frames was 6, and is now 2")
     assert outcome(run) == before
 
 

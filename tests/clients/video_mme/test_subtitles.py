@@ -44,11 +44,11 @@ def test_an_unreadable_file_is_named(tmp_path, content, cause):
 
 def test_the_prompt():
     fields = {"question_id": "1", "task_type": "", "answer": "A", "response": ""}
-    question = Question(question="Which {one}?", options=["A. a", "B. b"], **fields)
+    question = Question(question="Which {one}?", options=["A. a", "B. b", "C. c", "D. d"], **fields)
     bare = (
         "Select the best answer to the following multiple-choice question based on the video. "
         "Respond with only the letter (A, B, C, or D) of the correct option.\n"
-        "Which {one}?\nA. a\nB. b\nThe best answer is:"
+        "Which {one}?\nA. a\nB. b\nC. c\nD. d\nThe best answer is:"
     )
     assert prompt(question) == bare
     assert (

@@ -1,8 +1,8 @@
-"""Runs Video-MME against servers, and writes the run's results and summary."""
+"""Video-MME's questions, or a user's own, as queries."""
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
@@ -10,131 +10,180 @@ from typing import Any
 
 from blake3 import blake3
 
-from telecine.answer import ServerInfo
+from telecine.answer import Transcript
 from telecine.async_client import AsyncClient
 from telecine.errors import TelecineError
-from telecine.evals import runner
-from telecine.evals.files import write_json
-from telecine.evals.run_folder import FORMAT_VERSION, RunFolder, open_run
-from telecine.evals.throughput import Throughput, measure
-from telecine.evals.video_mme import prompt
-from telecine.evals.video_mme.dataset import Entry, read_dataset
-from telecine.evals.video_mme.results import Question, VideoResults, write_results
-from telecine.evals.video_mme.scoring import Scores, score
-from telecine.evals.video_mme.subtitles import lines_at, read_cues
-from telecine.query import Message, Query, Sampling, Video
+from telecine.evals.benchmark import Benchmark
+from telecine.evals.generation import Generation
+from telecine.evals.models.connection import Connection
+from telecine.evals.models.model import Model
+from telecine.evals.progress import ProgressBar
+from telecine.evals.run_folder import RunFolder
+from telecine.evals.runner import Group, Item
+from telecine.evals.templates import fill
+from telecine.evals.video_mme import prompt, subtitles
+from telecine.evals.video_mme.conditions import TRANSCRIPT, WITH, conditions_of, item_id, turns_of
+from telecine.evals.video_mme.dataset import read_dataset
+from telecine.evals.video_mme.entries import Dataset, Entry, Selection
+from telecine.evals.video_mme.extraction import LETTERS
+from telecine.evals.video_mme.own_questions import read_own_questions
+from telecine.evals.video_mme.results import Question, write_results
+from telecine.query import Message, Query, Sampling, Source, Video
 
-WITHOUT, WITH = "without_subtitles", "with_subtitles"
-CONDITIONS = {"without": [WITHOUT], "with": [WITH], "both": [WITHOUT, WITH]}
+MAX_TOKENS = 16
+_KEPT_SUBTITLE_FILES = 64
 
 
 @dataclass(frozen=True)
 class Options:
     frames: int | None = None
-    subtitles: str = "without"
-    max_tokens: int = 16
-    videos_at_once: int = 8
     sampling: Sampling = field(default_factory=Sampling)
+    generation: Generation = field(default_factory=lambda: Generation(MAX_TOKENS))
+    selection: Selection = field(default_factory=Selection)
+    subtitles: str = "without"
+    all_subtitles: bool = False
+    transcript: bool = False
+    speech_server: str | None = None
+    blind: bool = False
+    choices: bool = False
+    rotations: bool = False
+    template: str = prompt.QUESTION
+
+    def __post_init__(self) -> None:
+        for is_wrong, complaint in [
+            (self.choices and self.generation.thinking, "--choices leaves no room for --thinking"),
+            (
+                self.all_subtitles and self.subtitles == "without",
+                "--all-subtitles needs --subtitles with, or both",
+            ),
+            (self.speech_server and not self.transcript, "--speech-server needs --transcript"),
+            (
+                self.blind and self.subtitles != "without" and not self.all_subtitles,
+                "a blind run has no frames to match subtitles to: add --all-subtitles",
+            ),
+        ]:
+            if is_wrong:
+                raise TelecineError(complaint)
 
 
-@dataclass(frozen=True)
-class Summary:
-    server: ServerInfo
-    scores: dict[str, Scores]  # By condition.
-    failures: dict[str, str]
-    throughput: Throughput
+def load(data: Path, options: Options) -> Dataset:
+    read = read_own_questions if data.is_file() else read_dataset
+    select = partial(options.selection.apply, seed=options.generation.seed)
+    dataset = read(data, select, needs_videos=options.transcript or not options.blind)
+    if options.subtitles != "without" and not any(entry.subtitles for entry in dataset.entries):
+        raise TelecineError(f"{data} has no subtitles for these videos: expected .srt files")
+    return dataset
 
 
-async def evaluate(data: Path, out: Path, servers: Sequence[str], options: Options) -> Summary:
-    entries, conditions = read_dataset(data), CONDITIONS[options.subtitles]
-    if WITH in conditions and not any(entry.subtitles for entry in entries):
-        raise TelecineError(f"{data} has no subtitles: expected subtitle.zip, or subtitle/*.srt")
-    async with AsyncExitStack() as stack:
-        clients = [await stack.enter_async_context(AsyncClient(server)) for server in servers]
-        info = await runner.common_info(clients)
-        settings = _settings(entries, info, options)
-        folder = stack.enter_context(open_run(out, settings, {"server": asdict(info)}))
-        groups = _groups(entries, conditions, options)
-        await runner.run(clients, groups, folder, options.videos_at_once)
-
-        scores = {}
-        for condition in conditions:
-            videos = [_with_responses(entry.video, condition, folder) for entry in entries]
-            write_results(out / f"results.{condition}.json", videos)
-            scores[condition] = score(videos)
-        failures = {key: record.error for key, record in folder.latest.items() if record.error}
-        summary = Summary(info, scores, failures, measure(folder.history))
-        write_json(
-            out / "summary.json",
-            {
-                "format_version": FORMAT_VERSION,
-                "settings": settings,
-                "server": asdict(info),
-                "accuracy": {condition: each.as_json() for condition, each in scores.items()},
-                "throughput": asdict(summary.throughput),
-                "failures": failures,
-            },
+class VideoMME(Benchmark):
+    def __init__(self, dataset: Dataset, options: Options) -> None:
+        self.title, self.data, self._entries = dataset.title, dataset.origin, dataset.entries
+        self._options = options
+        self._conditions = conditions_of(options.subtitles, options.transcript)
+        self._listener: AsyncClient | None = None
+        # A video's questions all want its cues at once, and share one reading of them.
+        self._cues = lru_cache(_KEPT_SUBTITLE_FILES)(
+            lambda file: asyncio.ensure_future(asyncio.to_thread(subtitles.read_cues, file))
         )
-    return summary
 
+    def settings(self) -> dict[str, Any]:
+        options = self._options
+        questions = "".join(entry.video.model_dump_json() for entry in self._entries)
+        flags = "subtitles", "all_subtitles", "transcript", "blind", "choices", "rotations"
+        return {
+            "benchmark": "video-mme",
+            **asdict(options.selection),
+            "questions_digest": blake3(questions.encode()).hexdigest(),
+            "frames": options.frames,
+            **asdict(options.sampling),
+            **{name: getattr(options, name) for name in flags},
+            **asdict(options.generation),
+            "prompt": fill(prompt.SUBTITLES + options.template, letters=prompt.listed_letters(4)),
+        }
 
-def _settings(entries: list[Entry], info: ServerInfo, options: Options) -> dict[str, Any]:
-    """All that decides the answers. A run resumes only if none of it has changed."""
-    questions = "".join(entry.video.model_dump_json() for entry in entries)
-    return {
-        "benchmark": "video-mme",
-        "questions_digest": blake3(questions.encode()).hexdigest(),
-        "model_digest": info.model_digest,
-        "dtype": info.dtype,
-        "vision_dtype": info.vision_dtype,
-        "frames": options.frames,
-        **vars(options.sampling),
-        "times": list(options.sampling.times),
-        "subtitles": options.subtitles,
-        "max_tokens": options.max_tokens,
-        "temperature": 0,
-        "prompt": prompt.SUBTITLES + prompt.QUESTION,
-    }
+    async def check(self, connection: Connection) -> None:
+        options = self._options
+        if options.speech_server:
+            listener = AsyncClient(options.speech_server)
+            self._listener = await connection.held.enter_async_context(listener)
+            await listener.info()
+        elif connection.is_endpoint and options.transcript:
+            raise TelecineError("with an endpoint, name a telecine server by --speech-server")
+        if connection.is_endpoint and not (options.blind or options.frames or options.sampling.fps):
+            raise TelecineError("an endpoint does not pick frames: give --frames or --fps")
 
+    async def groups(self, connection: Connection, folder: RunFolder) -> list[Group]:
+        return [self._group(entry, folder) for entry in self._entries]
 
-def _item_id(condition: str, video: VideoResults, question: Question) -> str:
-    return f"{condition}/{video.video_id}/{question.question_id}"
+    async def send_ahead(self, connection: Connection) -> None:
+        """Uploads, indexes and transcripts serve every run of a sweep, and would slow the first."""
 
+        async def send(model: Model) -> None:
+            for video in filter(None, map(self._video, self._entries)):
+                with suppress(TelecineError):  # The run itself will report it.
+                    if not connection.is_endpoint:
+                        await model.plan(video)
+                    if self._options.transcript:
+                        await self._transcribe(video.source, model)
+                progress.advance()
 
-def _groups(entries: list[Entry], conditions: list[str], options: Options) -> list[runner.Group]:
-    # A video's questions all want its cues at once, and share one reading of them.
-    reading = lru_cache(options.videos_at_once)(
-        lambda file: asyncio.ensure_future(asyncio.to_thread(read_cues, file))
-    )
+        with ProgressBar(0, len(self._entries) * len(connection.models), "videos") as progress:
+            await asyncio.gather(*map(send, connection.models))
 
-    async def query(entry: Entry, question: Question, condition: str, client: AsyncClient) -> Query:
-        video, lines = Video(entry.file, options.frames, **vars(options.sampling)), []
-        if condition == WITH and entry.subtitles:
-            cues = await reading(entry.subtitles)
-            lines = lines_at(cues, (await client.plan(video)).timestamps)
-        message = Message([video, prompt.prompt(question, lines)])
-        return Query([message], max_tokens=options.max_tokens)
+    async def _transcribe(self, source: Source, model: Model) -> Transcript:
+        listener = self._listener or model
+        assert isinstance(listener, AsyncClient)
+        return await listener.transcribe(source)
 
-    return [
-        runner.Group(
-            entry.video.video_id,
-            entry.size_bytes,
-            [
-                runner.Item(
-                    _item_id(condition, entry.video, question),
-                    partial(query, entry, question, condition),
-                )
-                for condition in conditions
-                for question in entry.video.questions
-            ],
-        )
-        for entry in entries
-    ]
+    def _video(self, entry: Entry) -> Video | None:
+        if self._options.blind or not entry.file:
+            return None
+        return Video(entry.file, self._options.frames, **vars(self._options.sampling))
 
+    def _group(self, entry: Entry, folder: RunFolder) -> Group:
+        items = []
+        for condition in self._conditions:
+            for question in entry.video.questions:
+                for turns in turns_of(question, self._options.rotations):
+                    key = item_id(condition, entry.video, question, turns)
+                    asked = prompt.rotated(question, turns)
+                    items.append(
+                        Item(key, partial(self._query, key, entry, asked, condition, folder))
+                    )
+        return Group(entry.video.video_id, entry.size_bytes, items, self._video(entry))
 
-def _with_responses(video: VideoResults, condition: str, folder: RunFolder) -> VideoResults:
-    filled = video.model_copy(deep=True)
-    for question in filled.questions:
-        answer = folder.latest[_item_id(condition, video, question)].answer
-        question.response = answer.text if answer else ""
-    return filled
+    async def _query(
+        self,
+        key: str,
+        entry: Entry,
+        question: Question,
+        condition: str,
+        folder: RunFolder,
+        model: Model,
+    ) -> Query:
+        options, video = self._options, self._video(entry)
+        heading, stretch = prompt.SUBTITLES, (options.sampling.start, options.sampling.end)
+        lines: Sequence[str] = ()
+        if condition == TRANSCRIPT:
+            assert entry.file
+            heard = await self._transcribe(entry.file, model)
+            folder.learn(speech_model_digest=heard.model_digest, speech_model=heard.model)
+            heading, lines = prompt.TRANSCRIPT, subtitles.timed_lines(heard, *stretch)
+        elif condition == WITH and entry.subtitles:
+            cues = await self._cues(entry.subtitles)
+            if video and not options.all_subtitles:
+                lines = subtitles.lines_at(cues, (await model.plan(video)).timestamps)
+            else:
+                lines = subtitles.all_lines(cues, *stretch)
+        text = prompt.prompt(question, lines, options.template, heading)
+        choices = list(LETTERS[: len(question.options)]) if options.choices else []
+        return options.generation.query(key, [Message([video, text] if video else text)], choices)
+
+    async def finish(self, folder: RunFolder) -> None:
+        for condition in self._conditions:
+            videos = [entry.video.model_copy(deep=True) for entry in self._entries]
+            for video in videos:
+                for question in video.questions:
+                    answer = folder.answer(item_id(condition, video, question))
+                    question.response = answer.text if answer else ""
+            write_results(folder.path / f"results.{condition}.json", videos)

@@ -1,31 +1,26 @@
-"""Reads Video-MME from a folder as the hub ships it, with its archives unpacked or not."""
+"""Reads Video-MME from the hub, or from a folder with its archives unpacked or not."""
 
 import os
 import zipfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
-import pyarrow
-import pyarrow.parquet
-from pydantic import Field, TypeAdapter, ValidationError
+from pydantic import Field
 
 from telecine.errors import TelecineError
-from telecine.evals.files import first_fault
-from telecine.evals.video_mme.results import (
-    Duration,
-    Label,
-    Question,
-    VideoResults,
-    check_questions,
-)
+from telecine.evals import hub
+from telecine.evals.rows import Label, read_rows
+from telecine.evals.video_mme.entries import Dataset, Entry, File, check_found
+from telecine.evals.video_mme.results import Duration, Question, VideoResults, check_questions
 
-File = Path | zipfile.Path
+TITLE = "Video-MME"
+Select = Callable[[Sequence[VideoResults]], list[VideoResults]]
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi")
 _FOLDER_DEPTH = 2  # Enough for videos_chunked_01/data/, which unzipping by a click makes.
-_NAMED_MISSING = 5
+_HUB_FIRST = "*.parquet", "subtitle.zip"
+_HUB_ARCHIVES = *(f"videos_chunked_{number:02}.zip" for number in range(1, 21)), "*.zip"
 
 
 class _Row(Question):
@@ -39,26 +34,44 @@ class _Row(Question):
     response: str = ""
 
 
-@dataclass(frozen=True)
-class Entry:
-    video: VideoResults  # With no responses yet.
-    file: File
-    size_bytes: int
-    subtitles: File | None
+def read_dataset(data: Path, select: Select = list, needs_videos: bool = True) -> Dataset:
+    on_hub = hub.is_hub_name(data)
+    folder = hub.fetch(data, _HUB_FIRST) if on_hub else data
+    if not folder.is_dir():
+        raise TelecineError(f"{folder} is not a folder, a file of questions or a name on the hub")
+    everything, names = _read_table(_find_table(folder))
+    videos = select(everything)
+    # Archives hold 101 GB, so they are fetched only until every wanted video is here.
+    archives = list(_HUB_ARCHIVES if on_hub else ())
+    while True:
+        clips, subtitles = _find_files(folder)
+        wanted = [names[video.video_id] for video in videos] if needs_videos else []
+        if not (missing := [f"{name}.mp4" for name in wanted if name not in clips]) or not archives:
+            break
+        hub.fetch(data, [archives.pop(0)], revision=folder.name)
+    check_found(data, missing, len(videos))
+    entries = []
+    for video in videos:
+        file, size = clips.get(name := names[video.video_id], (None, 0))
+        entries.append(Entry(video, file, size, subtitles.get(name)))
+    return Dataset(TITLE, f"{data}@{folder.name}" if on_hub else str(data.resolve()), entries)
 
 
-def read_dataset(folder: Path) -> list[Entry]:
-    table = _find_table(folder)
+def _read_table(table: Path) -> tuple[list[VideoResults], dict[str, str]]:
+    """The videos, and the name of each one's files."""
     videos: dict[str, VideoResults] = {}
     names: dict[str, str] = {}
-    for row in _read_rows(table):
-        fields = row.model_dump()
+    for row in read_rows(table, _Row, keep_empty=True):
+        fields = row.model_copy(update={"response": ""}).model_dump()
         video = videos.setdefault(row.video_id, VideoResults(**fields, questions=[]))
         video.questions.append(Question(**fields))
         if names.setdefault(row.video_id, row.videoID) != row.videoID:
             raise TelecineError(f"{table} gives video {row.video_id} more than one videoID")
     check_questions(list(videos.values()), table)
+    return list(videos.values()), names
 
+
+def _find_files(folder: Path) -> tuple[dict[str, tuple[File, int]], dict[str, File]]:
     clips: dict[str, tuple[File, int]] = {}
     subtitles: dict[str, File] = {}
     for file, size in _files(folder):
@@ -67,16 +80,10 @@ def read_dataset(folder: Path) -> list[Entry]:
             clips.setdefault(name.stem, (file, size))
         elif name.suffix.lower() == ".srt":
             subtitles.setdefault(name.stem, file)
-    if missing := [name for name in names.values() if name not in clips]:
-        shown = ", ".join(f"{name}.mp4" for name in missing[:_NAMED_MISSING])
-        more = ", …" if len(missing) > _NAMED_MISSING else ""
-        raise TelecineError(f"{folder} lacks {len(missing)} of {len(names)} videos: {shown}{more}")
-    return [Entry(videos[key], *clips[name], subtitles.get(name)) for key, name in names.items()]
+    return clips, subtitles
 
 
 def _find_table(folder: Path) -> Path:
-    if not folder.is_dir():
-        raise TelecineError(f"{folder} is not a folder")
     tables = sorted(folder.glob("videomme/[!.]*.parquet")) or sorted(folder.glob("[!.]*.parquet"))
     if len(tables) != 1:
         raise TelecineError(
@@ -84,20 +91,6 @@ def _find_table(folder: Path) -> Path:
             f"and has {len(tables)}"
         )
     return tables[0]
-
-
-def _read_rows(path: Path) -> list[_Row]:
-    try:
-        table = pyarrow.parquet.ParquetFile(path).read()
-    except (pyarrow.ArrowException, OSError) as error:
-        raise TelecineError(f"{path} is not a readable Parquet file: {error}") from error
-    needed = [name for name, field in _Row.model_fields.items() if field.is_required()]
-    if missing := [name for name in needed if name not in table.column_names]:
-        raise TelecineError(f"{path} has no column {', '.join(missing)}")
-    try:
-        return TypeAdapter(list[_Row]).validate_python(table.select(needed).to_pylist())
-    except ValidationError as error:
-        raise TelecineError(f"{path}: {first_fault(error, 'row')}") from error
 
 
 def _files(folder: Path) -> Iterator[tuple[File, int]]:

@@ -3,26 +3,28 @@
 import re
 from collections import Counter
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
     TypeAdapter,
     ValidationError,
+    model_validator,
 )
 
 from telecine.errors import TelecineError
 from telecine.evals.files import first_fault, read_text, write_json
+from telecine.evals.rows import Label
+from telecine.evals.video_mme.extraction import letters_for
 
-DURATIONS = ("short", "medium", "long")
+UNKNOWN = "unknown"  # A label that a user's own question does not give.
+DURATIONS = ("short", "medium", "long", UNKNOWN)
 
-Label = Annotated[str, AfterValidator(lambda text: " ".join(text.split()))]
-Letter = Annotated[Literal["A", "B", "C", "D"], BeforeValidator(lambda v: str(v).strip().upper())]
+Letter = Annotated[str, BeforeValidator(lambda v: str(v).strip().upper())]
 Duration = Annotated[
-    Literal["short", "medium", "long"], BeforeValidator(lambda v: str(v).strip().lower())
+    Literal["short", "medium", "long", "unknown"], BeforeValidator(lambda v: str(v).strip().lower())
 ]
 
 # A string, which is kept, or a comma before a closing bracket, as in the official template.
@@ -38,6 +40,12 @@ class Question(BaseModel):
     options: list[str] = []
     answer: Letter
     response: Annotated[str, BeforeValidator(lambda v: "" if v is None else v)]
+
+    @model_validator(mode="after")
+    def _answer_is_an_option(self) -> Self:
+        if self.answer not in list(letters := letters_for(self.options)):
+            raise ValueError(f"the answer {self.answer!r} is not one of {', '.join(letters)}")
+        return self
 
 
 class VideoResults(BaseModel):

@@ -5,37 +5,33 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from telecine.evals.counts import Count
 from telecine.evals.video_mme.extraction import official_letter, strict_letter
 from telecine.evals.video_mme.results import DURATIONS, Question, VideoResults
 
 BREAKDOWNS = ("by_duration", "by_domain", "by_sub_category", "by_task_type")
-
-
-@dataclass
-class Cell:
-    correct: int = 0
-    answered: int = 0
-    total: int = 0
+EXPLANATION = (
+    "Strict counts an unanswered question as wrong; official leaves it out, and takes the first "
+    "A to D even inside a word. Intervals are clustered by video."
+)
 
 
 @dataclass
 class Tally:
-    overall: Cell = field(default_factory=Cell)
-    breakdowns: dict[str, defaultdict[str, Cell]] = field(
-        default_factory=lambda: {name: defaultdict(Cell) for name in BREAKDOWNS}
+    overall: Count = field(default_factory=Count)
+    breakdowns: dict[str, defaultdict[str, Count]] = field(
+        default_factory=lambda: {name: defaultdict(Count) for name in BREAKDOWNS}
     )
 
     def add(self, video: VideoResults, question: Question, letter: str) -> None:
         labels = video.duration, video.domain, video.sub_category, question.task_type
         cells = [self.breakdowns[by][label] for by, label in zip(BREAKDOWNS, labels, strict=True)]
         for cell in self.overall, *cells:
-            cell.correct += letter == question.answer
-            cell.answered += letter != ""
-            cell.total += 1
+            cell.add(video.video_id, letter == question.answer if letter else None)
 
     def as_json(self) -> dict[str, Any]:
-        return {"overall": vars(self.overall)} | {
-            by: {label: vars(cell) for label, cell in cells.items()}
+        return {"overall": self.overall.as_json()} | {
+            by: {label: cell.as_json() for label, cell in cells.items()}
             for by, cells in self.breakdowns.items()
         }
 
@@ -68,7 +64,7 @@ def score(videos: Sequence[VideoResults]) -> Scores:
     for video in sorted(videos, key=lambda video: DURATIONS.index(video.duration)):
         for question in video.questions:
             for figures, letter in (
-                (scores.official, official_letter(question.response)),
+                (scores.official, official_letter(question.response, question.options)),
                 (scores.strict, strict_letter(question.response, question.options)),
             ):
                 figures.everything.add(video, question, letter)

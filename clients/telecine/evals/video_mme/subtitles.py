@@ -1,13 +1,14 @@
-"""Picks the subtitles that go with the frames that the model sees."""
+"""The words that go with a video: its subtitles, or a transcript."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import pysubs2
 
+from telecine.answer import Transcript
 from telecine.errors import TelecineError
 from telecine.evals.files import read_text
-from telecine.evals.video_mme.dataset import File
+from telecine.evals.video_mme.entries import File
 
 
 class Cue(NamedTuple):
@@ -32,3 +33,29 @@ def lines_at(cues: Sequence[Cue], timestamps: Sequence[float]) -> list[str]:
         time = int(round(seconds * 1000, 6))
         lines.append(next((cue.text for cue in cues if cue.start_ms < time < cue.end_ms), ""))
     return [line for line in lines if line]
+
+
+def all_lines(cues: Sequence[Cue], start: float = 0, end: float | None = None) -> list[str]:
+    return [
+        cue.text
+        for cue in sorted(cues, key=lambda cue: cue.start_ms)
+        if cue.text and _overlaps(cue.start_ms / 1000, cue.end_ms / 1000, start, end)
+    ]
+
+
+def timed_lines(transcript: Transcript, start: float = 0, end: float | None = None) -> list[str]:
+    return [
+        f"[{_clock(each.start)}-{_clock(each.end)}] {' '.join(each.text.split())}"
+        for each in transcript.segments
+        if _overlaps(each.start, each.end, start, end)
+    ]
+
+
+def _overlaps(first: float, last: float, start: float, end: float | None) -> bool:
+    """Words come only from the stretch that the frames do."""
+    return last >= start and (end is None or first < end)
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes:02}:{rest:02}"

@@ -1,29 +1,29 @@
-"""Video-MME's accuracy, as tables for a terminal."""
-
-from collections.abc import Mapping
+"""What `telecine score video-mme` prints."""
 
 from rich.table import Table
+from rich.text import Text
 
+from telecine.evals.counts import Count
 from telecine.evals.display import plain, table
-from telecine.evals.video_mme.scoring import BREAKDOWNS, Cell, Scores, Tally
+from telecine.evals.report.cells import figure
+from telecine.evals.video_mme.scoring import BREAKDOWNS, EXPLANATION, Scores
 
-NOTE = (
-    "Accuracy in percent, as strict / official. Strict counts an unanswered question as wrong; "
-    "official leaves it out, and takes the first A to D even inside a word."
-)
+_NOTE = f"In percent, as strict/official, each above its 95% interval. {EXPLANATION}"
 
 
-def accuracy_table(title: str, columns: Mapping[str, tuple[Tally, Tally]]) -> Table:
-    """Each column is a strict tally with its official one."""
-    result = table(title, "", *columns, caption=NOTE)
-    pairs = columns.values()
+def by_duration_table(title: str, scores: Scores) -> Table:
+    strict, official = scores.strict, scores.official
+    columns = {"all": (strict.everything, official.everything)}
+    columns |= {name: (tally, official.within[name]) for name, tally in strict.within.items()}
+    result, pairs = table(title, "", *columns, caption=_NOTE), columns.values()
     result.add_row("Overall", *(_pair(s.overall, o.overall) for s, o in pairs), style="bold")
-    result.add_row("Answered", *(f"{s.overall.answered} / {o.overall.answered}" for s, o in pairs))
-    result.add_row("Questions", *(str(strict.overall.total) for strict, _ in pairs))
+    counts = [(s.overall.as_json(), o.overall.as_json()) for s, o in pairs]
+    result.add_row("Answered", *(f"{s['answered']} / {o['answered']}" for s, o in counts))
+    result.add_row("Questions", *(str(s["total"]) for s, _ in counts))
     for by in BREAKDOWNS:
         result.add_section()
         result.add_row(by.replace("_", " ").capitalize(), style="bold")
-        for label in dict.fromkeys(label for strict, _ in pairs for label in strict.breakdowns[by]):
+        for label in strict.everything.breakdowns[by]:
             cells = (
                 _pair(s.breakdowns[by].get(label), o.breakdowns[by].get(label)) for s, o in pairs
             )
@@ -31,19 +31,13 @@ def accuracy_table(title: str, columns: Mapping[str, tuple[Tally, Tally]]) -> Ta
     return result
 
 
-def by_duration_table(title: str, scores: Scores) -> Table:
-    strict, official = scores.strict, scores.official
-    columns = {name: (tally, official.within[name]) for name, tally in strict.within.items()}
-    return accuracy_table(title, {"all": (strict.everything, official.everything), **columns})
-
-
-def _pair(strict: Cell | None, official: Cell | None) -> str:
+def _pair(strict: Count | None, official: Count | None) -> Text:
     if not (strict and official):
-        return ""
-    return (
-        f"{_percent(strict.correct, strict.total)}/{_percent(official.correct, official.answered)}"
+        return Text()
+    both = strict.of_all, official.of_answered
+    spans = (
+        f"{100 * (each.low or 0):.0f}-{100 * (each.high or 0):.0f}" if each else "-"
+        for each in both
     )
-
-
-def _percent(part: int, whole: int) -> str:
-    return f"{100 * part / whole:.1f}" if whole else "-"
+    figures = "/".join(figure(each) if each else "-" for each in both)
+    return Text.assemble(figures, "\n", ("/".join(spans), "dim"))

@@ -1,0 +1,1 @@
+"""ConTextual (Wadhawan et al., arXiv 2401.13311)."""

@@ -1,0 +1,35 @@
+"""Picks the worked examples of a few-shot prompt."""
+
+from collections.abc import Mapping, Sequence
+
+from telecine.errors import TelecineError
+from telecine.evals.contextual.dataset import Instruction
+from telecine.evals.files import digest
+
+
+def pick_examples(
+    item: Instruction,
+    pool: Sequence[Instruction],
+    image_digests: Mapping[str, str],
+    count: int,
+    seed: int,
+) -> list[Instruction]:
+    """From the item's own category first, and never the item, even under another URL."""
+
+    def gives_it_away(example: Instruction) -> bool:
+        return (
+            example.image_url == item.image_url
+            or image_digests[example.image_url] == image_digests.get(item.image_url)
+            or (example.instruction, example.response) == (item.instruction, item.response)
+        )
+
+    usable = [e for e in pool if e.image_url in image_digests and not gives_it_away(e)]
+    if len(usable) < count:
+        raise TelecineError(
+            f"--shots {count} needs as many other items with a reference and an image, and there "
+            f"are {len(usable)}: name a table of them with --examples"
+        )
+    usable.sort(
+        key=lambda e: (e.category != item.category, digest(seed, item.image_url, e.image_url))
+    )
+    return usable[:count]

@@ -1,0 +1,31 @@
+"""Data sets on the Hugging Face hub, kept in its usual cache."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from telecine.errors import TelecineError
+
+
+def is_hub_name(data: Path) -> bool:
+    """Whether it reads as owner/name, and is not a mistyped file in a folder that exists."""
+    fits = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data.as_posix())
+    is_table = data.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".parquet")
+    return bool(fits) and not is_table and not data.parent.exists()
+
+
+def fetch(name: Path, patterns: Sequence[str], revision: str | None = None) -> Path:
+    """The folder that now holds the matching files. Its name is the data set's revision."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(
+            snapshot_download(
+                name.as_posix(), repo_type="dataset", revision=revision, allow_patterns=[*patterns]
+            )
+        )
+    except Exception as error:  # The hub's client raises its HTTP library's errors too.
+        reason = str(error).strip().partition("\n")[0]
+        raise TelecineError(
+            f"{name} is not on this disk, and cannot be fetched from the hub: {reason}"
+        ) from error

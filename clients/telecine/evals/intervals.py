@@ -1,0 +1,100 @@
+"""95% intervals and paired tests that allow for the questions on one video being alike."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+Clustered = Iterable[tuple[str, float]]  # Each question's video or image, and its score.
+Range = tuple[float, float]  # Of the values that a mean can take.
+ANY = -math.inf, math.inf
+
+_QUANTILE = 0.975
+_Z = NormalDist().inv_cdf(_QUANTILE)
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None  # One video alone can give a mean no interval.
+    high: float | None
+    count: int
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    p_value: float | None
+
+
+def _clusters(scores: Clustered) -> list[list[float]]:
+    clusters = defaultdict(list)
+    for cluster, score in scores:
+        clusters[cluster].append(score)
+    return list(clusters.values())
+
+
+def _moments(clusters: Sequence[Sequence[float]]) -> tuple[int, float, float]:
+    """The count, the mean, and the mean's cluster-robust variance."""
+    count = sum(map(len, clusters))
+    mean = sum(map(sum, clusters)) / count
+    spread = sum((sum(cluster) - mean * len(cluster)) ** 2 for cluster in clusters)
+    return count, mean, spread / count**2 * len(clusters) / max(len(clusters) - 1, 1)
+
+
+def proportion(scores: Clustered) -> Estimate | None:
+    """Wilson's interval, at the number of independent questions that would be as precise."""
+    if not (clusters := _clusters(scores)):
+        return None
+    count, share, variance = _moments(clusters)
+    if len(clusters) == 1 or share in (0, 1):
+        size: float = len(clusters)  # Nothing shows how alike questions are, so assume wholly.
+    else:
+        size = min(share * (1 - share) / variance, count) if variance else count
+    middle = share + _Z**2 / (2 * size)
+    reach = _Z * math.sqrt(share * (1 - share) / size + _Z**2 / (4 * size**2))
+    low, high = ((middle + side * reach) / (1 + _Z**2 / size) for side in (-1, 1))
+    return Estimate(share, min(max(low, 0), share), max(min(high, 1), share), count)
+
+
+def mean(scores: Clustered, within: Range = ANY) -> Estimate | None:
+    """Student's interval, with a degree of freedom for each cluster but one."""
+    from scipy.special import stdtrit
+
+    if not (clusters := _clusters(scores)):
+        return None
+    count, value, variance = _moments(clusters)
+    if variance < 1e-18:
+        return Estimate(value, None, None, count)
+    reach = float(stdtrit(len(clusters) - 1, _QUANTILE)) * math.sqrt(variance)
+    return Estimate(value, max(value - reach, within[0]), min(value + reach, within[1]), count)
+
+
+def paired(changes: Clustered, within: Range = (-1, 1)) -> Difference | None:
+    """The mean change, and the two-sided test of there being none."""
+    from scipy.special import stdtr
+
+    changes = list(changes)
+    if not (estimate := mean(changes, within)):
+        return None
+    clusters, p_value = _clusters(changes), None
+    if all(change == int(change) for _, change in changes):
+        p_value = _sign_flip_test([int(sum(cluster)) for cluster in clusters])
+    elif estimate.low is not None:
+        _, value, variance = _moments(clusters)
+        p_value = float(2 * stdtr(len(clusters) - 1, -abs(value) / math.sqrt(variance)))
+    return Difference(**vars(estimate), p_value=p_value)
+
+
+def _sign_flip_test(totals: Sequence[int]) -> float:
+    """Exact, over every way to swap the runs' answers video by video.
+
+    With one question for each video, this is McNemar's exact test.
+    """
+    import numpy as np
+
+    chances = np.ones(1)  # Of each sum of the totals that are given a plus sign.
+    for size in filter(None, map(abs, totals)):
+        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
+    sums = 2 * np.arange(len(chances)) - (len(chances) - 1)
+    return min(float(chances[np.abs(sums) >= abs(sum(totals))].sum()), 1.0)

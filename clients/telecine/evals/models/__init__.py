@@ -1,0 +1,1 @@
+"""What answers a benchmark: telecine servers, or an OpenAI-compatible endpoint."""

@@ -1,0 +1,88 @@
+"""Small pictures of what the model saw, kept in the run so that its report needs nothing else."""
+
+import asyncio
+import sys
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import BaseModel, TypeAdapter
+
+from telecine.errors import RequestError, TelecineError
+from telecine.evals.files import digest, read_json, write_text
+from telecine.evals.models.model import Model
+from telecine.evals.pictures import data_url, thumbnail
+from telecine.evals.progress import ProgressBar
+from telecine.evals.run_folder import Run
+from telecine.evals.runner import Group, first_error
+from telecine.query import Image
+
+_FRAME_SIDE, _IMAGE_SIDE = 192, 640
+_AT_ONCE = 2
+
+
+class Preview(BaseModel):
+    pictures: list[str]  # Data URLs.
+    timestamps: list[float] = []
+    frames_seen: int = 0
+
+
+def read_preview(run: Run, group_id: str) -> Preview | None:
+    path = _path(run, group_id)
+    return read_json(path, TypeAdapter(Preview), "a preview") if path.exists() else None
+
+
+def _path(run: Run, group_id: str) -> Path:
+    return run.path / "previews" / f"{digest(group_id)[:32]}.json"
+
+
+async def save_previews(
+    models: Sequence[Model], groups: Sequence[Group], run: Run, frames: int
+) -> None:
+    """For after the questions, so that it takes nothing from their throughput."""
+    # Latest first, since a server that has dropped uploads still has those.
+    order = {record.group: n for n, record in enumerate(run.history) if record.answer}
+    wanted = (g for g in groups if g.shown and g.id in order and not _path(run, g.id).exists())
+    waiting = deque(sorted(wanted, key=lambda group: -order[group.id]))
+    if not (frames and waiting):
+        return
+    (run.path / "previews").mkdir(exist_ok=True)
+    faults = []
+
+    async def lane(model: Model) -> None:
+        while waiting:
+            group = waiting.popleft()
+            try:
+                preview = await _make(model, group, run, order[group.id], frames)
+                write_text(_path(run, group.id), preview.model_dump_json())
+            except TelecineError as error:
+                faults.append(error)
+                if isinstance(error, RequestError) and error.code == "UNAVAILABLE":
+                    waiting.clear()
+            progress.advance()
+
+    with ProgressBar(0, len(waiting), "previews") as progress, first_error():
+        async with asyncio.TaskGroup() as lanes:
+            for model in [*models] * _AT_ONCE:
+                lanes.create_task(lane(model))
+    if faults:
+        print(f"The report will lack some pictures: {faults[0]}", file=sys.stderr)
+
+
+async def _make(model: Model, group: Group, run: Run, record: int, frames: int) -> Preview:
+    assert group.shown
+    if isinstance(group.shown, Image):
+        picture = await asyncio.to_thread(thumbnail, group.shown.source, _IMAGE_SIDE)
+        return Preview(pictures=[data_url(picture)])
+    answer = run.history[record].answer
+    plan = answer.receipt.media[0].plan if answer else None
+    assert plan
+    seen = len(plan.frame_indices)
+    count = min(frames, seen)
+    picked = [step * (seen - 1) // max(count - 1, 1) for step in range(count)]
+    indices = [plan.frame_indices[n] for n in picked]
+    return Preview(
+        pictures=list(map(data_url, await model.preview(group.shown.source, indices, _FRAME_SIDE))),
+        timestamps=[plan.timestamps[n] for n in picked],
+        frames_seen=seen,
+    )

@@ -1,0 +1,28 @@
+"""Figures as text. Every score is shown out of 100."""
+
+from telecine.evals.findings import Cell
+from telecine.evals.intervals import Difference, Estimate
+
+
+def figure(estimate: Estimate) -> str:
+    return _number(estimate, estimate.value)
+
+
+def doubt(estimate: Estimate) -> str:
+    """Its interval, and for a difference its test."""
+    parts = []
+    if estimate.low is not None and estimate.high is not None:
+        parts.append(f"{_number(estimate, estimate.low)} to {_number(estimate, estimate.high)}")
+    if isinstance(estimate, Difference) and (p := estimate.p_value) is not None:
+        parts.append("p<0.001" if p < 0.001 else f"p={p:.3f}")
+    return ", ".join(parts)
+
+
+def cell_text(cell: Cell) -> str:
+    if not isinstance(cell, Estimate):
+        return "-" if cell is None else cell
+    return f"{figure(cell)} ({doubt(cell)})" if doubt(cell) else figure(cell)
+
+
+def _number(estimate: Estimate, value: float) -> str:
+    return f"{100 * value:+.1f}" if isinstance(estimate, Difference) else f"{100 * value:.1f}"

@@ -1,0 +1,60 @@
+"""What is wrong with a run, for the top of its report."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+
+from telecine.evals.findings import Findings, Outcome, spoken
+from telecine.evals.run_folder import Run
+
+_NAMED_CAUSES = 5
+_MANY = 0.25
+_FEWEST_FOR_A_PATTERN = 4
+
+
+def notices(run: Run, findings: Findings) -> Iterator[str]:
+    yield from _failures(run.failures)
+    for condition, outcomes in findings.conditions.items():
+        where = f" {spoken(condition)}" if len(findings.conditions) > 1 else ""
+        yield from _unreadable(run, outcomes, where)
+        yield from _one_letter(outcomes, where)
+    servers = [server for sitting in run.sittings.values() for server in sitting.servers]
+    for name in "engine", "device", "model_revision":
+        if len(values := {getattr(server, name) for server in servers} - {""}) > 1:
+            named = ", ".join(sorted(values))
+            yield f"The answers come from more than one {spoken(name)}: {named}."
+    yield from findings.notices
+
+
+def _failures(failures: Mapping[str, str]) -> Iterator[str]:
+    if failures:
+        examples = {cause: item for item, cause in reversed(list(failures.items()))}
+        yield f"{len(failures)} questions failed and count as wrong. The same command retries them."
+        for cause, count in Counter(failures.values()).most_common(_NAMED_CAUSES):
+            yield f"{count} such as {examples[cause]}: {cause}"
+
+
+def _unreadable(run: Run, outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
+    unread = [o for o in outcomes if o.status == "unreadable" and o.options]
+    if unread and len(unread) >= _MANY * len(outcomes):
+        answers = [run.answer(outcome.record_id) for outcome in unread]
+        cut = sum(answer.finish_reason == "length" for answer in answers if answer)
+        hint = f" {cut} were cut off by --max-tokens." if cut else ""
+        share = f"{len(unread)} of {len(outcomes)}"
+        yield f"{share} answers{where} name no option, and count as wrong.{hint}"
+    blank = [o for o in outcomes if o.status != "failed" and not (o.options or o.response.strip())]
+    if blank and len(blank) >= _MANY * len(outcomes):
+        yield f"{len(blank)} of {len(outcomes)} answers{where} are empty."
+
+
+def _one_letter(outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
+    """Most answers have the same letter, and far more than the right answers do."""
+    read = [outcome for outcome in outcomes if outcome.letter]
+    for letter, count in Counter(outcome.letter for outcome in read).most_common(1):
+        right = sum(outcome.reference == letter for outcome in read)
+        is_most = count > len(read) / 2 and len(read) >= _FEWEST_FOR_A_PATTERN
+        is_luck = count - right <= _FEWEST_FOR_A_PATTERN and count < len(read)
+        if is_most and not is_luck and count - right >= _MANY * len(read):
+            yield (
+                f"{count} of the {len(read)} readable answers{where} are {letter}, which is right "
+                f"for {right}: the model may be ignoring the questions."
+            )

@@ -1,0 +1,90 @@
+"""Self-contained HTML pages: nothing in them is fetched, and only their own script runs."""
+
+import base64
+import hashlib
+from collections.abc import Iterator
+from functools import cache
+from importlib.resources import files
+from typing import Any
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from telecine.evals.findings import estimate, spoken
+from telecine.evals.intervals import Estimate
+from telecine.evals.previews import read_preview
+from telecine.evals.report import cells, charts
+from telecine.evals.report.report import Report
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("telecine.evals.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    script = (files("telecine.evals.report") / "templates" / "questions.js").read_text("utf-8")
+    environment.policies["json.dumps_kwargs"] = {"sort_keys": False}
+    environment.globals.update(
+        cells=cells,
+        charts=charts,
+        spoken=spoken,
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+    environment.tests["estimate"] = lambda cell: isinstance(cell, Estimate)
+    return environment
+
+
+def render(template: str, **values: Any) -> str:
+    return _environment().get_template(template).render(values)
+
+
+def run_page(report: Report) -> str:
+    findings = report.findings
+    headlines = [
+        (condition, measure.name, found)
+        for measure in findings.measures[:1]
+        for condition, outcomes in findings.conditions.items()
+        if (found := estimate(outcomes, measure))
+    ]
+    questions = list(_questions(report))
+    groups = dict.fromkeys(question["group"] for question in questions)
+    previews = {g: seen.model_dump() for g in groups if (seen := read_preview(report.run, g))}
+    return render(
+        "run.html",
+        title=findings.title,
+        subject=report.model,
+        notices=report.notices,
+        report=report,
+        headlines=headlines,
+        data={"questions": questions, "previews": previews},
+    )
+
+
+def _questions(report: Report) -> Iterator[dict[str, Any]]:
+    findings = report.findings
+    kinds = findings.breakdowns
+    for condition, outcomes in findings.conditions.items():
+        for outcome in outcomes:
+            facets = {"result": outcome.status, "condition": spoken(condition)}
+            facets |= {spoken(kind): outcome.labels.get(kind, "") for kind in kinds}
+            notes = dict(outcome.notes)
+            notes |= {
+                measure.name: f"{100 * outcome.scores[measure.name]:.1f}"
+                for measure in findings.measures
+                if not measure.is_share and measure.name in outcome.scores
+            }
+            if record := report.run.latest.get(outcome.record_id):
+                notes |= {"error": record.error or "", "prompt": record.prompt}
+                if answer := record.answer:
+                    chances = answer.choice_probabilities.items()
+                    notes["probabilities"] = ", ".join(f"{c} {p:.3f}" for c, p in chances)
+                    notes["thinking"] = answer.thinking
+            texts = "id", "group", "question", "options", "reference", "response", "letter"
+            yield {name: getattr(outcome, name) for name in texts} | {
+                "facets": facets,
+                "notes": {name: text for name, text in notes.items() if text},
+            }

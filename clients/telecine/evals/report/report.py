@@ -1,0 +1,48 @@
+"""A run's report, apart from how it is shown."""
+
+from dataclasses import dataclass
+
+from telecine.evals.benchmark import read_findings
+from telecine.evals.findings import Findings, Table
+from telecine.evals.report import accuracy, conduct
+from telecine.evals.report.notices import notices
+from telecine.evals.run_folder import Run
+from telecine.evals.throughput import Throughput, measure
+
+
+@dataclass(frozen=True)
+class Report:
+    run: Run
+    findings: Findings
+    speed: Throughput
+    notices: list[str]
+    overview: Table
+    scores: list[Table]
+    throughput: Table
+    stages: Table
+    provenance: Table
+
+    @classmethod
+    def of(cls, run: Run) -> "Report":
+        findings, speed = read_findings(run), measure(run.history, run.sittings)
+        return cls(
+            run,
+            findings,
+            speed,
+            list(notices(run, findings)),
+            accuracy.overview(findings),
+            [*accuracy.breakdowns(findings), *findings.tables],
+            conduct.throughput_table(speed),
+            conduct.stage_table(speed),
+            conduct.provenance_table(run, findings),
+        )
+
+    @property
+    def model(self) -> str:
+        if not (info := self.run.about.server):
+            return ""
+        return f"{info.model} on {', '.join(filter(None, (info.engine, info.device, info.dtype)))}"
+
+    @property
+    def tables(self) -> list[Table]:
+        return [self.overview, *self.scores, self.throughput, self.stages, self.provenance]

@@ -1,0 +1,42 @@
+"""Markdown and CSV, in which users' and models' text stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from telecine.evals.files import write_text
+from telecine.evals.findings import Table
+from telecine.evals.report.cells import cell_text
+
+
+def markdown(title: str, subject: str, notices: Sequence[str], tables: Iterable[Table]) -> str:
+    blocks = [f"# {_escaped(title)}", _escaped(subject)]
+    blocks += [f"> **{_escaped(notice)}**" for notice in notices]
+    for table in tables:
+        lines = [
+            [_escaped(name) for name in table.columns],
+            ["---"] * len(table.columns),
+            *([_escaped(cell_text(cell)) for cell in row] for row in table.rows),
+        ]
+        grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
+        blocks += [f"## {_escaped(table.title)}", grid, _escaped(table.caption)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|~&$#]", r"\\\g<0>", " ".join(text.split()))
+
+
+def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    sheet = io.StringIO()
+    csv.writer(sheet).writerows([_inert(cell) for cell in row] for row in (columns, *rows))
+    # The mark is what makes Excel read it as UTF-8.
+    write_text(path, "\ufeff" + sheet.getvalue())
+
+
+def _inert(cell: object) -> object:
+    """A spreadsheet would run text that starts like a formula."""
+    is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
+    return f"'{cell}" if is_formula else cell

@@ -1,0 +1,72 @@
+"""Times one start of a run, and records what it ran on."""
+
+import asyncio
+import os
+import platform
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Self
+
+from telecine.errors import TelecineError
+from telecine.evals.models.model import Model
+from telecine.evals.run_folder import RunFolder, Sitting
+
+_NOTE_EVERY_SECONDS = 1
+
+
+class SittingClock:
+    """Writes the time down as it passes.
+
+    A sitting that is killed has had videos encoded for questions that it never recorded. The next
+    one finds them cached, so without that time the run would seem faster than it was.
+    """
+
+    def __init__(self, folder: RunFolder, models: Sequence[Model], groups_at_once: int) -> None:
+        self._folder, self._models, self.number = folder, models, folder.next_sitting()
+        self._sitting = Sitting(
+            started=datetime.now(UTC).isoformat(timespec="seconds"),
+            seconds=0,
+            client={
+                "telecine": version("telecine"),
+                "python": platform.python_version(),
+                "platform": platform.platform(),
+                "cores": str(os.cpu_count()),
+            },
+            servers=[],
+            groups_at_once=groups_at_once,
+        )
+
+    @property
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    async def __aenter__(self) -> Self:
+        await self._describe_servers()
+        self._started = time.perf_counter()
+        self._ticking = asyncio.create_task(self._tick())
+        return self
+
+    async def __aexit__(self, kind: object, *exception: object) -> None:
+        self._ticking.cancel()
+        self._note()
+        if not kind:
+            # An endpoint names the model's revision only in its answers.
+            with suppress(TelecineError):
+                await self._describe_servers()
+            self._folder.note_sitting(self.number, self._sitting)
+
+    async def _describe_servers(self) -> None:
+        self._sitting.servers = [await model.info() for model in self._models]
+
+    async def _tick(self) -> None:
+        while True:
+            with suppress(OSError):  # Writing the next answer will report it.
+                self._note()
+            await asyncio.sleep(_NOTE_EVERY_SECONDS)
+
+    def _note(self) -> None:
+        self._sitting.seconds = self.elapsed
+        self._folder.note_sitting(self.number, self._sitting)

@@ -1,0 +1,162 @@
+"""Data sets, a scripted endpoint and short cuts for the tests of benchmarks."""
+
+import json
+import shutil
+import sys
+import threading
+import time
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def made(tmp_path_factory):
+    from telecine.demo.clips import write_dataset
+
+    write_dataset(folder := tmp_path_factory.mktemp("data"))
+    return folder
+
+
+@pytest.fixture
+def data(made, tmp_path):
+    return shutil.copytree(made, tmp_path / "data")
+
+
+@pytest.fixture
+def run(tmp_path):
+    return tmp_path / "run"
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """The `telecine` command in this process, which saves its imports each time."""
+    from telecine.cli import main
+
+    def call(*arguments, ok=True):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["telecine", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        (out, err), status = capsys.readouterr(), ended.value.code
+        err += f"{status}\n" if isinstance(status, str) else ""
+        assert bool(status) != ok, err
+        return SimpleNamespace(stdout=out, stderr=err, returncode=int(bool(status)))
+
+    return call
+
+
+def records(run):
+    return [json.loads(line) for line in (run / "answers.jsonl").read_text().splitlines()]
+
+
+def prompts(run):
+    return {record["id"]: record["prompt"] for record in records(run)}
+
+
+def load(run, name="summary.json"):
+    return json.loads((run / name).read_text())
+
+
+def figures(run, by="overall"):
+    rows = (row for row in load(run)["estimates"] if row["by"] == by)
+    return {(row["condition"], row["measure"], row["label"]): row["value"] for row in rows}
+
+
+@contextmanager
+def http_server(respond):
+    """On loopback. `respond(request)` gives the status, the body and the headers."""
+    seen = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            sent = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            request = SimpleNamespace(
+                path=self.path, headers=self.headers, body=sent and json.loads(sent)
+            )
+            request.time = time.monotonic()
+            seen.append(request)
+            status, body, headers = respond(request)
+            if not isinstance(body, bytes):
+                body, headers = json.dumps(body).encode(), {"Content-Type": JSON, **headers}
+            self.send_response(status)
+            for name, value in {"Content-Length": len(body), **headers}.items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_POST = do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    class Server(ThreadingHTTPServer):
+        request_queue_size = 64
+
+    with Server(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield SimpleNamespace(url=f"http://127.0.0.1:{server.server_port}", seen=seen)
+        finally:
+            server.shutdown()
+
+
+JSON = "application/json"
+
+
+def text_of(message):
+    content = message["content"]
+    return content if isinstance(content, str) else "".join(p.get("text", "") for p in content)
+
+
+@contextmanager
+def endpoint(reply, models=("scripted",), owner="someone"):
+    """An OpenAI-compatible server whose answers a test decides, as no real model's can be.
+
+    `reply(text of the last message)` gives a text, a choice's fields, or a whole HTTP response.
+    """
+    asked = []
+
+    def respond(request):
+        if request.path == "/v1/models":
+            return 200, {"data": [{"id": name, "owned_by": owner} for name in models]}, {}
+        if request.path != "/v1/chat/completions":
+            return 404, {"error": {"message": "no such route"}}, {}
+        asked.append(request)
+        said = reply(text_of(request.body["messages"][-1]))
+        if isinstance(said, tuple):
+            return said
+        choice = {"message": {"content": said}} if isinstance(said, str) else said
+        usage = {"prompt_tokens": 10, "completion_tokens": 1}
+        return 200, {"model": "scripted-0613", "choices": [choice], "usage": usage}, {}
+
+    with http_server(respond) as server:
+        yield SimpleNamespace(url=f"{server.url}/v1", asked=asked, seen=server.seen)
+
+
+@contextmanager
+def hub(name, folder):
+    """The routes by which the hub's client downloads one data set."""
+    commit = "c" * 40
+    files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*") if p.is_file()}
+    oids = {path: f"{number:040}" for number, path in enumerate(files)}
+
+    def respond(request):
+        path = request.path.partition("?")[0]
+        if path.startswith(f"/api/datasets/{name}/tree/"):
+            entries = [
+                {"type": "file", "path": path, "size": len(content), "oid": oids[path]}
+                for path, content in files.items()
+            ]
+            return 200, entries, {}
+        if path.startswith(f"/api/datasets/{name}"):
+            siblings = [{"rfilename": path} for path in files]
+            return 200, {"id": name, "sha": commit, "siblings": siblings}, {}
+        if (file := path.removeprefix(f"/datasets/{name}/resolve/{commit}/")) in files:
+            return 200, files[file], {"ETag": f'"{oids[file]}"', "X-Repo-Commit": commit}
+        return 404, {"error": "Repository not found"}, {"X-Error-Code": "RepoNotFound"}
+
+    with http_server(respond) as server:
+        yield server
