@@ -1,4 +1,4 @@
-# Every port is published on loopback only, because telecine has no authentication.
+# Ports are published on loopback only: there is no TLS here, and the dashboards have no login.
 name: telecine
 
 services:
@@ -11,6 +11,8 @@ services:
       - ${MODEL:-HuggingFaceTB/SmolVLM2-256M-Video-Instruct}
       - --listen=0.0.0.0:50051
       - --metrics=0.0.0.0:9400
+      - --token-file=/run/secrets/token
+    secrets: [token]
     init: true
     restart: on-failure
     shm_size: 2gb
@@ -29,6 +31,7 @@ services:
 
   prometheus:
     image: prom/prometheus:v3.5.0
+    secrets: [token]
     ports:
       - 127.0.0.1:9090:9090
     volumes:
@@ -50,6 +53,10 @@ services:
       - ./grafana/datasource.yaml:/etc/grafana/provisioning/datasources/prometheus.yaml:ro
       - ./grafana/dashboards.yaml:/etc/grafana/provisioning/dashboards/telecine.yaml:ro
       - ./grafana/telecine.json:/etc/grafana/dashboards/telecine.json:ro
+
+secrets:
+  token:
+    environment: TELECINE_TOKEN
 
 volumes:
   cache:

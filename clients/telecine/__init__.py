@@ -19,12 +19,14 @@ from telecine.query import Image, MediaId, Message, Query, ServerPath, Video
 
 if TYPE_CHECKING:
     from telecine.async_client import AsyncClient
+    from telecine.channel import Credentials
     from telecine.client import Client
 
 __all__ = [
     "Answer",
     "AsyncClient",
     "Client",
+    "Credentials",
     "FramePlan",
     "Image",
     "MediaId",
@@ -47,7 +49,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """The clients import gRPC, which commands such as `score` have no need to wait for."""
-        modules = {"AsyncClient": "async_client", "Client": "client"}
+        modules = {"AsyncClient": "async_client", "Client": "client", "Credentials": "channel"}
         if name not in modules:
             raise AttributeError(f"module 'telecine' has no attribute {name!r}")
         return getattr(import_module(f"telecine.{modules[name]}"), name)

@@ -94,3 +94,8 @@ class ServerInfo:
     modalities: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
     library_versions: dict[str, str] = field(default_factory=dict)
+
+    def difference(self, other: "ServerInfo") -> str | None:
+        """The first field in which the two could answer differently."""
+        names = "model_digest", "dtype", "vision_dtype", "options"
+        return next((name for name in names if getattr(self, name) != getattr(other, name)), None)

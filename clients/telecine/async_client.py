@@ -2,15 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing, closing, contextmanager
+from contextlib import aclosing, contextmanager
 from functools import partial
 from itertools import islice
 from typing import Self, TypeVar
 
-import grpc
-
 from telecine import wire
 from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
+from telecine.channel import Credentials, make_stub, open_channel
 from telecine.errors import RequestError
 from telecine.evaluation_stream import EvaluationStream
 from telecine.query import (
@@ -25,16 +24,14 @@ from telecine.query import (
     Source,
     Video,
 )
+from telecine.reconnection import Reconnection, ServerGone
 from telecine.uploads import Uploads
-from telecine_proto import pb, rpc
+from telecine_proto import pb
 
 T = TypeVar("T")
 
-_CHANNEL_OPTIONS = [
-    # Without this, a proxy set for the web would also get the calls to a server on this host.
-    ("grpc.enable_http_proxy", 0),
-    ("grpc.max_receive_message_length", -1),
-]
+_MOST_RESENDS = 2  # Of an upload that the server has dropped to stay within its budget.
+_MOST_LOSSES = 3  # A request that keeps taking the server down is given up.
 
 
 class AsyncClient:
@@ -43,10 +40,21 @@ class AsyncClient:
     A request that fails raises RequestError. Cancelling one frees its work on the server.
     """
 
-    def __init__(self, address: str = DEFAULT_SERVER) -> None:
-        self.address = address
-        self._channel = grpc.aio.insecure_channel(address, _CHANNEL_OPTIONS)
-        self._stub = rpc.InferenceServiceStub(self._channel)
+    def __init__(
+        self,
+        address: str = DEFAULT_SERVER,
+        credentials: Credentials | None = None,
+        *,
+        timeout: float | None = None,
+        reconnect_seconds: float = 0,
+    ) -> None:
+        """`timeout` is each call's deadline, but for `evaluate`. With `reconnect_seconds`, requests
+        that lose the server wait that long for it, and are sent again.
+        """
+        self.address, credentials = address, credentials or Credentials()
+        self._channel = open_channel(address, credentials)
+        self._stub = make_stub(self._channel, credentials, timeout)
+        self._reconnection = Reconnection(address, reconnect_seconds, self.info)
         self._uploads = Uploads(self._stub)
 
     async def __aenter__(self) -> Self:
@@ -56,6 +64,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        self._reconnection.close()
         await self._channel.close()
 
     async def info(self) -> ServerInfo:
@@ -139,13 +148,24 @@ class AsyncClient:
 
         stream = EvaluationStream(self._stub, self.address)
 
+        async def send(query: pb.Query) -> Answer:
+            nonlocal stream
+            if (ended := stream).has_ended and self._reconnection.seconds:
+                await self._reconnection.wait()
+                if stream is ended:
+                    ended.close()
+                    stream = EvaluationStream(self._stub, self.address)
+            return await stream.answer(query)
+
         async def answer(query: Query) -> Answer:
             return await self._with_media(
-                _sources(query), lambda media: stream.answer(wire.encode_query(query, media))
+                _sources(query), lambda media: send(wire.encode_query(query, media))
             )
 
-        with closing(stream):
+        try:
             yield answer
+        finally:
+            stream.close()
 
     async def evaluate(
         self, queries: Iterable[Query], concurrency: int = 64
@@ -174,19 +194,28 @@ class AsyncClient:
     async def _with_media(
         self, sources: list[Source], send: Callable[[wire.Media], Awaitable[T]]
     ) -> T:
-        async def attempt(recheck: bool) -> T:
-            with wire.calling(self.address):
-                return await send({each: await self._media(each, recheck) for each in sources})
-
-        try:
-            return await attempt(recheck=False)
-        except RequestError as error:
-            if error.code != "NOT_FOUND" or all(
-                isinstance(s, MediaId | ServerPath) for s in sources
-            ):
+        await self._reconnection.meet()
+        has_files = not all(isinstance(source, MediaId | ServerPath) for source in sources)
+        recheck, losses, resends = False, 0, 0
+        while True:
+            try:
+                with wire.calling(self.address):
+                    return await send({each: await self._media(each, recheck) for each in sources})
+            except ServerGone:
                 raise
-        # The server has dropped an upload to stay within its budget, or was restarted.
-        return await attempt(recheck=True)
+            except RequestError as error:
+                if (
+                    error.code == "UNAVAILABLE"
+                    and self._reconnection.seconds
+                    and losses < _MOST_LOSSES
+                ):
+                    losses += 1
+                    await self._reconnection.wait()
+                elif error.code == "NOT_FOUND" and has_files and resends < _MOST_RESENDS:
+                    resends += 1
+                else:
+                    raise
+                recheck = True
 
     async def _media(self, source: Source, recheck: bool) -> pb.Media:
         if isinstance(source, ServerPath):
@@ -205,6 +234,6 @@ async def _result(index: int, answer: Callable[[Query], Awaitable[Answer]], quer
     try:
         return Result(index, answer=await answer(query))
     except RequestError as error:
-        if error.code == "UNAVAILABLE":
+        if error.ends_run:
             raise
         return Result(index, error=error)

@@ -8,6 +8,7 @@ from typing import Any, Self, TypeVar
 
 from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
 from telecine.async_client import AsyncClient
+from telecine.channel import Credentials
 from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Part, Query, Source, Video
 
 T = TypeVar("T")
@@ -16,9 +17,18 @@ T = TypeVar("T")
 class Client:
     """A connection to one server, which threads may share. The methods are AsyncClient's."""
 
-    def __init__(self, address: str = DEFAULT_SERVER) -> None:
+    def __init__(
+        self,
+        address: str = DEFAULT_SERVER,
+        credentials: Credentials | None = None,
+        *,
+        timeout: float | None = None,
+        reconnect_seconds: float = 0,
+    ) -> None:
         async def connect() -> AsyncClient:
-            return AsyncClient(address)
+            return AsyncClient(
+                address, credentials, timeout=timeout, reconnect_seconds=reconnect_seconds
+            )
 
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

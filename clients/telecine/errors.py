@@ -14,3 +14,8 @@ class RequestError(TelecineError):
 
     def __str__(self) -> str:
         return self.message
+
+    @property
+    def ends_run(self) -> bool:
+        """Whether it is no one request's fault, so that the others would fail too."""
+        return self.code in ("UNAVAILABLE", "UNAUTHENTICATED")

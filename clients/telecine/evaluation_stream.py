@@ -33,6 +33,10 @@ class EvaluationStream:
             raise wire.decode_failure(arrival.result().failure)
         return wire.decode_answer(arrival.result().answer)
 
+    @property
+    def has_ended(self) -> bool:
+        return self._reader.done()
+
     def close(self) -> None:
         """Cancels the queries that are still unanswered."""
         self._outbox.put_nowait(None)
@@ -44,7 +48,7 @@ class EvaluationStream:
             yield request
 
     async def _read(self) -> RequestError:
-        """Returns what ended the stream, always as UNAVAILABLE: it is no one query's fault."""
+        """Returns what ended the stream, which is no one query's fault."""
         reason = f"the server at {self._address} ended the stream"
         try:
             with wire.calling(self._address):
@@ -52,5 +56,7 @@ class EvaluationStream:
                     if arrival := self._waiting.get(response.id):
                         arrival.set_result(response)
         except RequestError as error:
+            if error.ends_run:
+                return error
             reason = error.message
         return RequestError("UNAVAILABLE", reason)

@@ -1,10 +1,14 @@
-"""Lets queries into a bounded space a video at a time, in order of arrival."""
+"""Lets queries into a bounded space a video at a time, with callers taking turns."""
 
 import asyncio
 from collections import Counter
 from collections.abc import AsyncIterator, Hashable
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+# The connection that the running task works for.
+CALLER = ContextVar("caller", default="")
 
 
 @dataclass(eq=False)
@@ -17,8 +21,9 @@ class _Ticket:
 class Admission:
     """Queries with one key share some room, and each needs some of its own.
 
-    A query whose key is already in goes ahead of those waiting, since it costs little now and much
-    later. That happens only `patience` times to the first in line, so that no one starves.
+    Each caller's keys go in order of arrival, and callers go by turns. A query whose key is already
+    in goes ahead of those waiting, since it costs little now and much later. That happens only
+    `patience` times to the first in line, so that no one starves.
     """
 
     def __init__(self, capacity: int, patience: int = 256) -> None:
@@ -26,6 +31,12 @@ class Admission:
         self._used = self._overtaken = 0
         self._inside: Counter[Hashable] = Counter()
         self._waiting: dict[Hashable, list[_Ticket]] = {}
+        self._lines: dict[str, dict[Hashable, None]] = {}  # Each caller's keys. The next is first.
+        self._line_of: dict[Hashable, str] = {}
+
+    def turn(self) -> AbstractAsyncContextManager[None]:
+        """One place, shared with no one."""
+        return self.enter(object(), 1)
 
     @asynccontextmanager
     async def enter(self, key: Hashable, shared: int, own: int = 0) -> AsyncIterator[None]:
@@ -36,6 +47,7 @@ class Admission:
             self._admit(key, ticket)
         else:
             self._waiting.setdefault(key, []).append(ticket)
+            self._lines.setdefault(self._line_of.setdefault(key, CALLER.get()), {})[key] = None
             self._advance()
         try:
             await ticket.admitted.wait()
@@ -53,7 +65,7 @@ class Admission:
         if not ticket.admitted.is_set():
             self._waiting[key].remove(ticket)
             if not self._waiting[key]:
-                del self._waiting[key]
+                self._stop_waiting(key)
             return
         self._inside[key] -= 1
         self._used -= ticket.own
@@ -61,13 +73,23 @@ class Admission:
             del self._inside[key]
             self._used -= ticket.shared
 
+    def _stop_waiting(self, key: Hashable) -> None:
+        """The caller's other keys go to the back."""
+        caller = self._line_of.pop(key)
+        line = self._lines.pop(caller)
+        del self._waiting[key], line[key]
+        if line:
+            self._lines[caller] = line
+
     def _advance(self) -> None:
-        while self._waiting:
-            key, tickets = next(iter(self._waiting.items()))
+        while self._lines:
+            key = next(iter(next(iter(self._lines.values()))))
+            tickets = self._waiting[key]
             needed = tickets[0].shared + sum(ticket.own for ticket in tickets)
             if self._inside and key not in self._inside and self._used + needed > self._capacity:
                 return
-            for ticket in self._waiting.pop(key):
+            self._stop_waiting(key)
+            for ticket in tickets:
                 self._admit(key, ticket)
             self._overtaken = 0
         self._overtaken = 0

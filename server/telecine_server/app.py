@@ -8,10 +8,13 @@ import signal
 from contextlib import suppress
 
 from telecine_server.errors import Unavailable
+from telecine_server.rpc.access import Access
 from telecine_server.rpc.listeners import GrpcListener, serve_metrics
 from telecine_server.settings import Settings
 
 log = logging.getLogger(__name__)
+
+_LAST_WORDS_SECONDS = 1  # For calls to be told that the engine has stopped.
 
 
 def serve(settings: Settings) -> None:
@@ -37,8 +40,11 @@ def _abandon_loading(number: int, frame: object) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    listener = GrpcListener(settings.listen)
-    with serve_metrics(settings.metrics) as metrics_address:
+    access = Access.read(
+        settings.token_file, settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    )
+    listener = GrpcListener(settings.listen, access)
+    with serve_metrics(settings.metrics, access) as metrics_url:
         log.info("loading %s", settings.model)
         from telecine_server.assembly import assemble  # Slow, and reads the environment.
 
@@ -47,13 +53,13 @@ async def _serve(settings: Settings) -> None:
             for stop in signal.SIGINT, signal.SIGTERM:
                 asyncio.get_running_loop().add_signal_handler(stop, stopping.set)
             await listener.start(service)
-            print(
-                f"ready: grpc {listener.address} metrics http://{metrics_address}/metrics",
-                flush=True,
-            )
+            scheme = "tls://" if access.key else ""
+            print(f"ready: grpc {scheme}{listener.address} metrics {metrics_url}", flush=True)
             while engine.alive and not stopping.is_set():
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(stopping.wait(), 1)
-            await listener.stop()
+                    await asyncio.wait_for(stopping.wait(), 0.2)
+            await listener.stop(
+                settings.drain_seconds if stopping.is_set() else _LAST_WORDS_SECONDS
+            )
             if not stopping.is_set():
                 raise Unavailable(f"the {engine.name} engine has stopped; the log above says why")

@@ -39,13 +39,17 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
     media, cache = _open_storage(settings, device)
     lora = Lora(settings.lora) if settings.lora else None
     options = ModelOptions(
-        settings.dtype, settings.revision, settings.video_options, settings.image_options
+        settings.dtype,
+        settings.revision,
+        settings.trust_remote_code,
+        settings.video_options,
+        settings.image_options,
     )
     family = load_family(settings.model, device, options)
     on_gpu = device.type == "cuda"
     # The pixel kernel takes a frame's planes. Without it, only NVDEC is worth having them for.
     planes = runs_kernels(device) if isinstance(family, TowerFamily) else None if on_gpu else False
-    async with open_reader(settings.decoder, planes, on_gpu) as reader:
+    async with open_reader(settings.decoder, planes, on_gpu, settings.decode_timeout) as reader:
         visuals, planner = Visuals(family, reader, cache), Planner(family, reader)
         with closing(start_engine(chosen_engine, family, settings, lora)) as engine:
             await engine.warm_up()

@@ -27,6 +27,10 @@ class Changed(ServerError):
     code = "ABORTED"
 
 
+class TimedOut(ServerError):
+    code = "DEADLINE_EXCEEDED"
+
+
 class Unavailable(ServerError):
     code = "UNAVAILABLE"
 

@@ -1,5 +1,6 @@
 """What one request may ask for, and how much work the server holds at once."""
 
+MAX_FILE_FRAMES = 10_000_000
 MAX_FRAMES = 4096
 MAX_SIDE = 8192
 MAX_PIXELS = MAX_SIDE**2
@@ -13,10 +14,14 @@ DEFAULT_MAX_TOKENS = 256
 
 RUNNING_QUERIES = 256
 ACCEPTED_QUERIES = 4096
+SPARE_QUERIES = 256  # Beyond those, for connections that hold no other.
+OPEN_CALLS = 8192
 QUERIES_PER_STREAM = 256
 HELD_SHARE_OF_MEMORY = (
     0.2  # For running queries' visual tokens. The engine's copy is as much again.
 )
 DECODING_AT_ONCE = 4
 READ_AHEAD_BYTES = 256 * 2**20
-DECODER_SILENCE_SECONDS = 600
+UPLOAD_SILENCE_SECONDS = 60
+DECODER_SILENCE_SECONDS = 60
+DECODER_START_SECONDS = 600

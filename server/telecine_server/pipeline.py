@@ -1,12 +1,14 @@
 """A query's whole path: plan and prompt, visual tokens, engine, answer."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections import Counter
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import replace
 
 from telecine_proto import pb
 from telecine_server import limits, metrics
+from telecine_server.admission import CALLER, Admission
 from telecine_server.choices import Choices
 from telecine_server.engine.base import Engine, EngineRequest, VisualInput
 from telecine_server.errors import OverLimit
@@ -21,8 +23,8 @@ from telecine_server.visuals import Tokens, Visuals
 class Pipeline:
     def __init__(self, prompter: Prompter, visuals: Visuals, engine: Engine) -> None:
         self._prompter, self._visuals, self._engine = prompter, visuals, engine
-        self._accepted = 0
-        self._running = asyncio.Semaphore(limits.RUNNING_QUERIES)
+        self._accepted = Counter[str]()  # By caller.
+        self._running = Admission(limits.RUNNING_QUERIES)
 
     async def plan_frames(self, video: pb.Video) -> pb.FramePlan:
         async with AsyncExitStack() as held:
@@ -32,6 +34,19 @@ class Pipeline:
 
     async def answer(self, query: pb.Query) -> AsyncGenerator[str | pb.Answer, None]:
         """Yield text as it is generated, then the answer. Closing this frees the query's work."""
+        # The work runs on by itself, so a slow reader holds its answer's text and nothing else.
+        events = asyncio.Queue[str | None]()
+        work = asyncio.create_task(self._answer(query, events.put_nowait))
+        work.add_done_callback(lambda _: events.put_nowait(None))
+        try:
+            while (piece := await events.get()) is not None:
+                yield piece
+            yield work.result()
+        finally:
+            work.cancel()
+            await asyncio.gather(work, return_exceptions=True)
+
+    async def _answer(self, query: pb.Query, write: Callable[[str], None]) -> pb.Answer:
         stopwatch, builder = Stopwatch(), self._prompter.builder
         validate(query)
         choices = Choices(query.choices, builder.encode) if query.choices else None
@@ -62,7 +77,7 @@ class Pipeline:
             text = reply.choose(choices) if choices else reply.write(query.stop)
             async with aclosing(text):
                 async for piece in text:
-                    yield piece
+                    write(piece)
 
         receipt = reply.answer.receipt
         receipt.media.extend(item.receipt for item in tokens)
@@ -70,26 +85,28 @@ class Pipeline:
         if query.return_prompt_token_ids:
             receipt.prompt_token_ids.extend(request.token_ids)
         metrics.LATENCY.observe(stopwatch.elapsed)
-        yield reply.answer
+        return reply.answer
 
     @asynccontextmanager
     async def _admitted(self, stopwatch: Stopwatch) -> AsyncIterator[None]:
-        if self._accepted >= limits.ACCEPTED_QUERIES:
-            raise OverLimit(f"the server already holds {self._accepted} queries; try again")
-        self._accepted += 1
+        caller, held = CALLER.get(), self._accepted.total()
+        if held >= limits.ACCEPTED_QUERIES + (
+            0 if caller in self._accepted else limits.SPARE_QUERIES
+        ):
+            raise OverLimit(f"the server already holds {held} queries; try again")
+        self._accepted[caller] += 1
         try:
             with metrics.IN_FLIGHT.track_inprogress():
-                async with stopwatch.waiting_for(self._running):
+                async with stopwatch.waiting_for(self._running.turn()):
                     yield
         finally:
-            self._accepted -= 1
+            self._accepted -= Counter([caller])
 
     async def _hold_tokens(
         self, query: pb.Query, plans: list[Plan], held: AsyncExitStack, stopwatch: Stopwatch
     ) -> list[Tokens]:
         if plans:
-            with stopwatch.stage("wait"):
-                await held.enter_async_context(self._visuals.room_for(plans))
+            await held.enter_async_context(stopwatch.waiting_for(self._visuals.room_for(plans)))
         tokens = []
         for position, plan in enumerate(plans):
             with naming_media(position, query):

@@ -17,6 +17,7 @@ from telecine_server.models.prompt import THINKING, Prompt, PromptBuilder, Turn
 from telecine_server.planning import Plan, Planner
 from telecine_server.validation import ROLES, template_options
 
+_CHARACTERS_PER_TOKEN = 8  # Twice what prose has.
 _SHORT_ANSWER = 16  # Advice leaves room for this many tokens, or for max_tokens if that is given.
 
 
@@ -35,6 +36,7 @@ class Prompter:
         self, query: pb.Query, answer_tokens: int, held: AsyncExitStack
     ) -> tuple[list[Plan], Prompt]:
         """The query's files stay open in `held`."""
+        await self._refuse_far_too_much_text(query)
         variables, plans = self._variables(query), await self._plans(query, held)
         if (visual := sum(plan.layout.tokens for plan in plans)) >= self._max_model_len:
             raise await asyncio.to_thread(self._too_long, f"over {visual}", query, plans)
@@ -50,6 +52,14 @@ class Prompter:
         if query.thinking and not is_thinking and THINKING not in variables:
             raise InvalidRequest("thinking is on, and this model's chat template has no such mode")
         return plans, prompt
+
+    async def _refuse_far_too_much_text(self, query: pb.Query) -> None:
+        """By its start alone, since tokenising megabytes would take seconds and much memory."""
+        text = "".join(part.text for message in query.messages for part in message.parts)
+        if len(text) > (enough := _CHARACTERS_PER_TOKEN * self._max_model_len):
+            tokens = len(await asyncio.to_thread(self.builder.encode, text[:enough]))
+            if tokens > self._max_model_len:
+                raise self._too_long(f"over {tokens}", query, [])
 
     def _variables(self, query: pb.Query) -> dict[str, Any]:
         variables = template_options(query)

@@ -14,6 +14,7 @@ class Settings:
     decoder: str
     dtype: str
     revision: str | None
+    trust_remote_code: bool
     lora: str | None
     vllm_options: dict[str, Any]
     video_options: dict[str, Any]
@@ -21,6 +22,12 @@ class Settings:
     max_model_len: int | None
     listen: str
     metrics: str
+    token_file: Path | None
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    drain_seconds: float
+    decode_timeout: float
     cache_dir: Path
     media_roots: list[Path]
     device_cache_bytes: int

@@ -58,7 +58,17 @@ class Memo(Generic[T]):
         if key not in self._results:
             async with self._flights.join(key, work) as seat:
                 self._results[key] = await seat.result
+        return self.put(key, self._results[key])
+
+    def put(self, key: Hashable, result: T) -> T:
+        self._results[key] = result
         self._results.move_to_end(key)
         if len(self._results) > self._capacity:
             self._results.popitem(last=False)
-        return self._results[key]
+        return result
+
+    def peek(self, key: Hashable) -> T | None:
+        return self._results.get(key)
+
+    def forget(self, key: Hashable) -> None:
+        self._results.pop(key, None)

@@ -1,10 +1,14 @@
 """Seconds by stage, for one query's receipt and for the metrics."""
 
-import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import (
+    AbstractAsyncContextManager,
+    AsyncExitStack,
+    asynccontextmanager,
+    contextmanager,
+)
 
 from telecine_server import metrics
 
@@ -31,11 +35,9 @@ class Stopwatch:
             self.add(stage, time.perf_counter() - started)
 
     @asynccontextmanager
-    async def waiting_for(self, turns: asyncio.Semaphore) -> AsyncIterator[None]:
-        """Hold the semaphore, counting the time to get it as waiting."""
-        with self.stage("wait"):
-            await turns.acquire()
-        try:
+    async def waiting_for(self, place: AbstractAsyncContextManager[None]) -> AsyncIterator[None]:
+        """Hold the place, counting the time to get it as waiting."""
+        async with AsyncExitStack() as held:
+            with self.stage("wait"):
+                await held.enter_async_context(place)
             yield
-        finally:
-            turns.release()

@@ -1,6 +1,5 @@
 """From a plan to its visual tokens: ask the cache, and only then decode and encode."""
 
-import asyncio
 import os
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
@@ -32,7 +31,7 @@ class Visuals:
     def __init__(self, family: Family, reader: MediaReader, cache: VisualCache) -> None:
         self._family, self._reader, self._cache = family, reader, cache
         self._maker = Encoder(family) if isinstance(family, TowerFamily) else FrameKeeper()
-        self._decoding = asyncio.Semaphore(limits.DECODING_AT_ONCE)
+        self._decoding = Admission(limits.DECODING_AT_ONCE)
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._memory = Admission(round(host_bytes * limits.HELD_SHARE_OF_MEMORY))
 
@@ -56,7 +55,7 @@ class Visuals:
         )
 
         async def make() -> torch.Tensor:
-            async with stopwatch.waiting_for(self._decoding):
+            async with stopwatch.waiting_for(self._decoding.turn()):
                 tokens, receipt.decoder = await plan.file.if_unchanged(self._make(plan, stopwatch))
             return tokens
 

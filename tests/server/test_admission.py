@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from telecine_server.admission import Admission
+from telecine_server.admission import CALLER, Admission
 
 SIZES = {"a": 3, "b": 4, "c": 6, "huge": 20}
 CAPACITY = 10
@@ -67,3 +67,16 @@ async def test_questions_on_one_video_go_in_together():
 async def test_a_steady_stream_on_one_video_does_not_starve_another():
     order = await order_of(Admission(CAPACITY, patience=5), "ab" + "a" * 50, 5)
     assert order.index("b") == 1 + 5
+
+
+async def test_callers_take_turns():
+    admission, order = Admission(1), []
+
+    async def visit(caller):
+        CALLER.set(caller)
+        async with admission.turn():
+            order.append(caller)
+            await turns(3)
+
+    await asyncio.gather(*map(visit, "aaaaabbc"))
+    assert "".join(order) == "aabcabaa"

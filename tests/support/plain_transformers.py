@@ -11,7 +11,7 @@ from benchmarks.ffmpeg_libraries import torchcodec_environment
 
 
 def reference_answers(model, cases):
-    """Each case has `messages`, `choices` or `max_tokens`, and maybe `options` for the processor."""
+    """Each case has `messages`, `choices` or `max_tokens`, and maybe processor `options`."""
     with torchcodec_environment() as env:
         job = json.dumps({"model": str(model), "cases": cases}, default=str)
         command = [sys.executable, "-m", __name__]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from telecine.evals.models.model import Target
 
 _THINKING_TOKENS = 8192
+RECONNECT_SECONDS = 600  # A large model takes minutes to load again.
 
 Out = Annotated[Path, Option(metavar="RUN", help="The run's folder.")]
 Servers = Annotated[
@@ -35,6 +36,7 @@ ExtraBody = Annotated[
     str | None, Option(metavar="JSON", help="More fields for the URL's requests.")
 ]
 AtOnce = Annotated[int, Option(min=1, max=256, help="For each server.")]
+Reconnect = Annotated[float, Option(min=0, help="How long to wait for a server that goes away.")]
 
 MaxTokens = Annotated[int | None, Option(min=1, show_default="the benchmark's")]
 Temperature = Annotated[float, Option(min=0, max=2)]
@@ -67,7 +69,10 @@ def target(context: typer.Context, addresses: list[str], at_once: int, role: str
     if not isinstance(body, dict):
         raise TelecineError(f'--{prefix}extra-body takes a JSON object, such as {{"seed": 1}}')
     limit = given("requests-per-minute")
-    return Target(addresses, at_once, given("model"), given("key-env"), limit, body, prefix)
+    patience = context.params.get("reconnect_seconds", RECONNECT_SECONDS)
+    return Target(
+        addresses, at_once, given("model"), given("key-env"), limit, body, prefix, patience
+    )
 
 
 def generation(context: typer.Context, max_tokens: int) -> "Generation":

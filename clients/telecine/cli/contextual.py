@@ -77,6 +77,7 @@ def contextual(
     requests_per_minute: common.RequestsPerMinute = None,
     extra_body: common.ExtraBody = None,
     at_once: common.AtOnce = 16,
+    reconnect_seconds: common.Reconnect = common.RECONNECT_SECONDS,
 ) -> None:
     """Run ConTextual. The same command again resumes."""
     import asyncio
@@ -113,6 +114,7 @@ def judge(
     metric: Metrics = None,
     ratings: Ratings = None,
     at_once: common.AtOnce = 16,
+    reconnect_seconds: common.Reconnect = common.RECONNECT_SECONDS,
 ) -> None:
     """Judge or score a finished ConTextual run, without answering again."""
     import asyncio

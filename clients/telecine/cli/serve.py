@@ -35,6 +35,11 @@ def _budget(what: str) -> typer.models.OptionInfo:
     return option
 
 
+def _file(text: str) -> typer.models.OptionInfo:
+    option: typer.models.OptionInfo = typer.Option(exists=True, dir_okay=False, help=text)
+    return option
+
+
 def _settings(what: str) -> typer.models.OptionInfo:
     option: typer.models.OptionInfo = typer.Option(
         metavar="NAME=VALUE", help=f"A setting of {what}. Repeatable."
@@ -52,18 +57,35 @@ def serve(
     metrics: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For Prometheus.")
     ] = "127.0.0.1:9400",
+    token_file: Annotated[
+        Path | None, _file("The bearer token, in place of TELECINE_TOKEN.")
+    ] = None,
+    tls_cert: Annotated[Path | None, _file("The server's certificate chain, in PEM.")] = None,
+    tls_key: Annotated[Path | None, _file("Its private key.")] = None,
+    tls_client_ca: Annotated[
+        Path | None, _file("Admit only certificates from this authority.")
+    ] = None,
+    drain_seconds: Annotated[
+        float, typer.Option(min=0, help="For calls to end after SIGTERM.")
+    ] = 10,
     cache_dir: CacheDir = None,
     media_root: Annotated[
         list[Path] | None,
         typer.Option(exists=True, file_okay=False, help="A folder to read in place. Repeatable."),
     ] = None,
     decoder: Decoder = "auto",
+    decode_timeout: Annotated[
+        float, typer.Option(min=2, metavar="SECONDS", help="Kill a decoder that stalls this long.")
+    ] = 60,
     max_model_len: Annotated[
         int | None,
         typer.Option(min=2, help="Most tokens in prompt and answer.", show_default="what fits"),
     ] = None,
     dtype: Annotated[Dtype, typer.Option(help="auto keeps the checkpoint's answers.")] = Dtype.auto,
     revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")
+    ] = False,
     lora: Annotated[str | None, typer.Option(help="A LoRA's hub name or folder.")] = None,
     quantization: Annotated[str | None, typer.Option(help="As in vLLM, such as fp8.")] = None,
     kv_cache_dtype: Annotated[str | None, typer.Option(help="As in vLLM, such as fp8.")] = None,
@@ -103,6 +125,13 @@ def serve(
                 max_model_len=max_model_len,
                 listen=listen,
                 metrics=metrics,
+                token_file=token_file,
+                tls_cert=tls_cert,
+                tls_key=tls_key,
+                tls_client_ca=tls_client_ca,
+                drain_seconds=drain_seconds,
+                decode_timeout=decode_timeout,
+                trust_remote_code=trust_remote_code,
                 cache_dir=cache_folder(cache_dir),
                 media_roots=media_root or [],
                 device_cache_bytes=round(device_cache_gb * 1e9),

@@ -70,6 +70,7 @@ def video_mme(
     requests_per_minute: common.RequestsPerMinute = None,
     extra_body: common.ExtraBody = None,
     videos_at_once: common.AtOnce = 8,
+    reconnect_seconds: common.Reconnect = common.RECONNECT_SECONDS,
     preview_frames: Annotated[int, Option(min=0, max=64, help="Of each video, in the report.")] = 8,
 ) -> None:
     """Run Video-MME. The same command again resumes."""

@@ -57,7 +57,7 @@ async def save_previews(
                 write_text(_path(run, group.id), preview.model_dump_json())
             except TelecineError as error:
                 faults.append(error)
-                if isinstance(error, RequestError) and error.code == "UNAVAILABLE":
+                if isinstance(error, RequestError) and error.ends_run:
                     waiting.clear()
             progress.advance()
 

@@ -81,7 +81,7 @@ async def run(
         except RunStopped:
             raise
         except TelecineError as error:
-            if isinstance(error, RequestError) and error.code == "UNAVAILABLE":
+            if isinstance(error, RequestError) and error.ends_run:
                 raise RunStopped(f"{error}. Run the same command again to resume") from error
             failure = str(error)
         record = Record(

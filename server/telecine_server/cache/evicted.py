@@ -11,6 +11,8 @@ from collections import OrderedDict
 from contextlib import suppress
 from pathlib import Path
 
+from telecine_server.storage.folder import listing, private_folder
+
 _REMEMBERED = 65536
 _ONE_VISIT_NS = 600 * 10**9  # The questions on a video are one use of it, not several.
 
@@ -19,10 +21,8 @@ class Evicted:
     """An empty file for each key, whose modification time is the key's last use."""
 
     def __init__(self, path: Path) -> None:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._path = path
-        found = ((entry.name, entry.stat().st_mtime_ns) for entry in os.scandir(path))
-        self._keys = OrderedDict(sorted(found, key=lambda pair: pair[1]))
+        self._path = private_folder(path)
+        self._keys = OrderedDict((key, stat.st_mtime_ns) for key, stat in listing(path))
 
     def remember(self, key: str, last_use_ns: int) -> None:
         self._keys[key] = last_use_ns

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from abc import ABC, abstractmethod
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -47,9 +48,10 @@ class MemoryTier(Tier):
 
     async def put(self, key: str, tokens: torch.Tensor) -> None:
         if tokens.nbytes <= self.budget.limit:
-            moved = await asyncio.to_thread(lambda: tokens.to(self._device))
-            if self.budget.admit(key, moved.nbytes):
-                self._entries[key] = moved
+            with suppress(torch.OutOfMemoryError):
+                moved = await asyncio.to_thread(lambda: tokens.to(self._device))
+                if self.budget.admit(key, moved.nbytes):
+                    self._entries[key] = moved
 
     def _evict(self, key: str) -> None:
         del self._entries[key]
@@ -108,7 +110,6 @@ def _header(key: str, tokens: torch.Tensor) -> dict[str, str]:
 def _write(path: Path, key: str, tokens: torch.Tensor) -> None:
     tokens = tokens.cpu()
     save_file({"tokens": tokens}, path, _header(key, tokens))
-    path.chmod(0o600)
 
 
 def _read(path: Path, key: str) -> torch.Tensor:

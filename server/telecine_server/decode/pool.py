@@ -44,19 +44,21 @@ class _Worker:
         )
         return cls(process, Slot(descriptor, pin_memory))
 
-    async def exchange(self, job: Message, receive: Receiver) -> Message:
+    async def exchange(self, job: Message, receive: Receiver, patience: float) -> Message:
         stdin, stdout = self.process.stdin, self.process.stdout
         assert stdin and stdout
         stdin.write(json.dumps(job).encode() + b"\n")
         while True:
             try:
-                async with asyncio.timeout(limits.DECODER_SILENCE_SECONDS):
+                async with asyncio.timeout(patience):
                     line = await stdout.readline()
             except TimeoutError:
                 raise errors.ServerError("the decoder hung on this file, and was killed") from None
             if not line.endswith(b"\n"):
                 raise errors.ServerError("the decoder crashed on this file")
             reply: Message = json.loads(line)
+            if "beat" in reply:
+                continue
             if "array" not in reply:
                 return reply
             await receive(await asyncio.to_thread(self._slot.read, reply["array"]))
@@ -74,7 +76,9 @@ class _Worker:
 class WorkerPool:
     """Workers of several decoders. A job goes to the first free one that it can use."""
 
-    def __init__(self, pin_memory: bool = False) -> None:
+    def __init__(self, pin_memory: bool, patience: float) -> None:
+        """`patience` is the seconds that a worker may go without a sign of progress."""
+        self.patience = patience
         self.sizes: dict[str, int] = {}
         self.on_gpu: dict[str, bool] = {}
         self._pin_memory = pin_memory
@@ -96,9 +100,11 @@ class WorkerPool:
     ) -> Message:
         """Run the job, in order of asking, and say which `decoder` did. `receive` gets arrays."""
         async with self._turn(decoders) as decoder:
-            worker = await self._take(decoder)
+            worker, is_new = await self._take(decoder)
             try:
-                reply = await worker.exchange(job, receive)
+                if is_new:  # Its imports may take far longer than any job.
+                    await worker.exchange({"job": "ping"}, _ignore, limits.DECODER_START_SECONDS)
+                reply = await worker.exchange(job, receive, self.patience)
             except BaseException:
                 await worker.kill()
                 raise
@@ -127,13 +133,13 @@ class WorkerPool:
                 granted.set_result(name)
         self._waiting = [entry for entry in self._waiting if not entry[1].done()]
 
-    async def _take(self, decoder: str) -> _Worker:
+    async def _take(self, decoder: str) -> tuple[_Worker, bool]:
         while self._idle[decoder]:
             worker = self._idle[decoder].pop()
             if worker.process.returncode is None:
-                return worker
+                return worker, False
             await worker.kill()
-        return await _Worker.start(decoder, self._pin_memory)
+        return await _Worker.start(decoder, self._pin_memory), True
 
     async def stop(self, *decoders: str) -> None:
         """Stop the idle workers of these decoders, or of all."""

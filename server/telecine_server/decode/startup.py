@@ -16,6 +16,7 @@ from telecine_server.decode.pyav.write import write_video
 from telecine_server.decode.reader import MediaReader
 from telecine_server.decode.rgb import host_rgb
 from telecine_server.errors import CannotStart, ServerError
+from telecine_server.limits import DECODER_SILENCE_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +26,15 @@ _TOLERATED_LEVELS = 6
 
 @asynccontextmanager
 async def open_reader(
-    decoder: str, want_planes: bool | None = None, pin_memory: bool = False
+    decoder: str,
+    want_planes: bool | None = None,
+    pin_memory: bool = False,
+    patience: float = DECODER_SILENCE_SECONDS,
 ) -> AsyncIterator[MediaReader]:
     """`decoder` is a decoder's name, or "auto". By default, planes come only with NVDEC."""
     if decoder != "auto" and decoder not in DECODERS:
         raise CannotStart(f"unknown decoder {decoder!r}: choose from auto, {', '.join(DECODERS)}")
-    pool, working = WorkerPool(pin_memory), []
+    pool, working = WorkerPool(pin_memory, patience), []
     try:
         await pool.start(REFERENCE, decoder_class(REFERENCE).worker_count())
         for name in AUTO if decoder == "auto" else [decoder]:

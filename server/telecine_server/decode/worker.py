@@ -1,17 +1,21 @@
 """A decode worker: `python -m telecine_server.decode.worker DECODER SLOT_DESCRIPTOR`.
 
 It reads jobs from standard input and replies on standard output, one JSON object a line: an
-`array` for each array that the job gives, then `done` or `error`. It exits when its input closes.
+`array` for each array that the job gives, a `beat` now and then, and last `done` or `error`.
+It exits when its input closes.
 """
 
+import ctypes
 import json
 import os
+import signal
 import sys
 import time
 from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from telecine_server.decode import heartbeat
 from telecine_server.decode.decoder import decoder_class
 from telecine_server.decode.image import image_size, read_image
 from telecine_server.decode.index import Run, Track
@@ -22,6 +26,8 @@ from telecine_server.errors import ServerError
 
 Message = dict[str, Any]
 
+_PR_SET_PDEATHSIG = 1
+
 
 class Worker:
     def __init__(self, decoder: str, slot: Slot) -> None:
@@ -31,6 +37,7 @@ class Worker:
         # Whatever a library prints goes to the log, not into the replies.
         self._replies = os.fdopen(os.dup(1), "w", buffering=1)
         os.dup2(2, 1)
+        heartbeat.listeners.append(lambda: print('{"beat": true}', file=self._replies))
         self._decoder = decoder_class(decoder)()
 
     def serve(self) -> None:
@@ -52,6 +59,11 @@ class Worker:
                 }
             except ServerError as error:
                 reply = {"error": type(error).__name__, "message": str(error)}
+            except OSError as error:
+                reply = {
+                    "error": "InvalidRequest",
+                    "message": f"the file cannot be read: {error.strerror}",
+                }
             self._await_acknowledgement()
             print(json.dumps(reply), file=self._replies)
 
@@ -89,5 +101,7 @@ class Worker:
 
 
 if __name__ == "__main__":
+    if sys.platform == "linux":  # A hung worker would not notice that its server was killed.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.nice(5)  # Decoding gets the cores that the server and the engine leave spare.
     Worker(sys.argv[1], Slot(int(sys.argv[2]))).serve()

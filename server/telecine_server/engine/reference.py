@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from telecine_kernels.cuts_reference import apply_cuts
+from telecine_server.admission import Admission
 from telecine_server.engine.base import Engine, EngineRequest, Step, VisualInput
 from telecine_server.models.family import Family
 from telecine_server.models.tower import TowerFamily
@@ -22,34 +23,22 @@ class TransformersEngine(Engine):
         self._family, self._device, self.max_model_len = family, family.device, max_model_len
         loader = AutoModelForImageTextToText if family.modalities else AutoModelForCausalLM
         self._model = loader.from_pretrained(
-            family.checkpoint.folder, dtype=family.precision.language, trust_remote_code=False
+            family.checkpoint.folder,
+            dtype=family.precision.language,
+            use_safetensors=True,
+            trust_remote_code=family.options.trust_remote_code,
         ).to(family.device)
         ends = self._model.generation_config.eos_token_id
         self._end_ids = {family.tokenizer.eos_token_id}
         self._end_ids.update(ends if isinstance(ends, list) else [ends])
-        self._turn = asyncio.Lock()
+        self._turns = Admission(1)
         self._thread = ThreadPoolExecutor(1, "engine")
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        # Steps queue without bound, so that a slow reader does not hold the engine.
-        steps = asyncio.Queue[Step | None]()
-
-        async def produce() -> None:
-            loop, remaining = asyncio.get_running_loop(), self._steps(request)
-            try:
-                async with self._turn:
-                    while step := await loop.run_in_executor(self._thread, next, remaining, None):
-                        steps.put_nowait(step)
-            finally:
-                steps.put_nowait(None)
-
-        producer = asyncio.create_task(produce())
-        try:
-            while step := await steps.get():
+        loop, remaining = asyncio.get_running_loop(), self._steps(request)
+        async with self._turns.turn():
+            while step := await loop.run_in_executor(self._thread, next, remaining, None):
                 yield step
-            await producer
-        finally:
-            producer.cancel()
 
     @torch.inference_mode()
     def _steps(self, request: EngineRequest) -> Iterator[Step]:

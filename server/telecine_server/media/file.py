@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from blake3 import blake3
 
-from telecine_server.errors import Changed
+from telecine_server.errors import Changed, NotFound, ServerError
 
 T = TypeVar("T")
 
@@ -39,10 +39,19 @@ class MediaFile:
 
     async def if_unchanged(self, reading: Awaitable[T]) -> T:
         """The reading's result, which may be kept under the file's id."""
-        result = await reading
+        try:
+            result = await reading
+        except ServerError:
+            self._check()
+            if not self.path.exists():  # Another server, or `telecine cache clear`, removed it.
+                raise NotFound(f"the upload {self.id} has been removed: send it again") from None
+            raise
+        self._check()
+        return result
+
+    def _check(self) -> None:
         if not self.is_unchanged():
             raise Changed(f"{self.path.name} changed while it was being read")
-        return result
 
 
 def hash_file(path: Path) -> str:

@@ -13,23 +13,23 @@ from safetensors import SafetensorError, safe_open
 from telecine_server.errors import CannotStart
 from telecine_server.media.file import hash_file
 
-# No pickles and no code: nothing in a checkpoint is executed.
+# No pickles, since loading one runs it.
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model"]
+_CODE = ["*.py"]
 _WEIGHTS = ["*.safetensors"]
 
 
 class Checkpoint:
     """A folder, or a hub name. The hub's weights are fetched only by `fetch_weights`."""
 
-    def __init__(self, name: str, revision: str | None = None) -> None:
-        self.name = name
-        self.folder = fetch_folder(name, _SETTINGS, revision)
+    def __init__(self, name: str, revision: str | None = None, with_code: bool = False) -> None:
+        self.name, self._settings = name, _SETTINGS + _CODE * with_code
+        self.folder = fetch_folder(name, self._settings, revision)
         self.revision = "" if Path(name).is_dir() else self.folder.name
         try:
-            self.model_type: str = json.loads((self.folder / "config.json").read_bytes())[
-                "model_type"
-            ]
-        except (OSError, ValueError, KeyError) as error:
+            self.config: dict[str, Any] = json.loads((self.folder / "config.json").read_bytes())
+            self.model_type: str = self.config["model_type"]
+        except (OSError, ValueError, KeyError, TypeError) as error:
             raise CannotStart(f"{name} has no config.json that names a model_type") from error
 
     def fetch_weights(self) -> None:
@@ -53,7 +53,7 @@ class Checkpoint:
         return found
 
     def digest(self) -> str:
-        return files_digest(self._files(_SETTINGS + _WEIGHTS))
+        return files_digest(self._files(self._settings + _WEIGHTS))
 
 
 def fetch_folder(name: str, patterns: list[str], revision: str | None = None) -> Path:

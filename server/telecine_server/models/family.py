@@ -21,6 +21,7 @@ Conversation = list[dict[str, Any]]
 class ModelOptions:
     dtype: str = "auto"
     revision: str | None = None
+    trust_remote_code: bool = False
     # Settings of the model's own processors, to use in place of the checkpoint's.
     video: Mapping[str, Any] = field(default_factory=dict)
     image: Mapping[str, Any] = field(default_factory=dict)
@@ -43,7 +44,9 @@ class Layout:
 class Family:
     def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
         self.checkpoint, self.device, self.options = checkpoint, device, options
-        self.config: Any = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        self.config: Any = AutoConfig.from_pretrained(
+            checkpoint.folder, trust_remote_code=options.trust_remote_code
+        )
         self.precision = choose_precision(options.dtype, self.config.dtype, device)
         text = self.config.get_text_config()
         self.context_length: int | None = getattr(text, "max_position_embeddings", None)
@@ -57,7 +60,9 @@ class Family:
             raise ValueError("it has no chat template, so it is not a model for conversations")
 
     def _load_processor(self) -> Any:
-        return AutoTokenizer.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        return AutoTokenizer.from_pretrained(
+            self.checkpoint.folder, trust_remote_code=self.options.trust_remote_code
+        )
 
     def render(self, conversation: Conversation, variables: Mapping[str, Any]) -> str:
         """The chat template's text. Each message's content is a list of parts."""

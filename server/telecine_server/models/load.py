@@ -28,15 +28,19 @@ FAMILIES = {
 
 
 def load_family(name: str, device: torch.device, options: ModelOptions) -> Family:
-    checkpoint = Checkpoint(name, options.revision)
-    if (kind := checkpoint.model_type) not in CONFIG_MAPPING_NAMES:
+    checkpoint = Checkpoint(name, options.revision, options.trust_remote_code)
+    kind = checkpoint.model_type
+    if kind not in CONFIG_MAPPING_NAMES and not options.trust_remote_code:
         raise CannotStart(
-            f"{name} is a {kind} model, which needs the checkpoint's own code, and telecine runs "
-            "none. Its makers may have a copy in transformers' format, with -hf in its name"
+            f"{name} is a {kind} model, which needs the checkpoint's own code. Look for a copy "
+            "with -hf in its name, or give --trust-remote-code to run that code"
         )
     try:
         # This reads only settings, so a model that cannot be served is refused before its download.
-        sees = kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        sees = (
+            kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+            or "vision_config" in checkpoint.config
+        )
         plain = (General if sees else Family)(checkpoint, device, options)
         checkpoint.fetch_weights()
         if kind not in FAMILIES:

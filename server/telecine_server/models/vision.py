@@ -29,7 +29,9 @@ class VisionFamily(Family):
         self.modalities = {"image", "video"} if self.videos else {"image"}
 
     def _load_processor(self) -> Any:
-        processor = AutoProcessor.from_pretrained(self.checkpoint.folder, trust_remote_code=False)
+        processor = AutoProcessor.from_pretrained(
+            self.checkpoint.folder, trust_remote_code=self.options.trust_remote_code
+        )
         if not hasattr(processor, "image_processor"):
             raise ValueError("it has no image processor")
         return processor

@@ -1,36 +1,54 @@
 """The two ports: gRPC, with health and reflection, and Prometheus over HTTP."""
 
-import ipaddress
-import logging
+import socket
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import ThreadingHTTPServer
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
-from prometheus_client import start_http_server
+from prometheus_client import MetricsHandler
 
 from telecine_proto import pb, rpc
+from telecine_server import limits
 from telecine_server.errors import CannotStart
-
-log = logging.getLogger(__name__)
+from telecine_server.rpc.access import Access, TokenCheck, is_loopback
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
-_DRAIN_SECONDS = 10
+_OPTIONS = [
+    # With SO_REUSEPORT, a second server would silently take some of the first one's calls.
+    ("grpc.so_reuseport", 0),
+    # A host that vanishes closes no connection. Pings notice it, from either side.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 120_000),
+    ("grpc.http2.max_pings_without_data", 0),
+    ("grpc.http2.min_ping_interval_without_data_ms", 10_000),
+]
 
 
 class GrpcListener:
     """Takes its port at once, so that a clash shows before the model is loaded."""
 
-    def __init__(self, address: str) -> None:
-        host, _ = _split("--listen", address)
-        # With SO_REUSEPORT, a second server would silently take some of the first one's calls.
-        self._server = grpc.aio.server(options=[("grpc.so_reuseport", 0)])
+    def __init__(self, address: str, access: Access) -> None:
+        host, _ = _split("--listen", address, access)
+        self._server = grpc.aio.server(
+            interceptors=[TokenCheck(access)] if access.token else [],
+            options=_OPTIONS,
+            maximum_concurrent_rpcs=limits.OPEN_CALLS,
+        )
         self._health = health.aio.HealthServicer()
         try:
-            self.address = f"{host}:{self._server.add_insecure_port(address)}"
+            if credentials := access.grpc_credentials():
+                port = self._server.add_secure_port(address, credentials)
+            else:
+                port = self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise CannotStart(f"cannot listen on {address}: in use, or not this host's") from error
+        self.address = f"{host}:{port}"
 
     async def start(self, service: rpc.InferenceServiceServicer) -> None:
         rpc.add_InferenceServiceServicer_to_server(service, self._server)
@@ -40,37 +58,50 @@ class GrpcListener:
         await self._health.set(_SERVICE, health_pb2.HealthCheckResponse.SERVING)
         await self._server.start()
 
-    async def stop(self) -> None:
+    async def stop(self, drain_seconds: float) -> None:
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(_DRAIN_SECONDS)
+        await self._server.stop(drain_seconds)
 
 
 @contextmanager
-def serve_metrics(address: str) -> Iterator[str]:
-    """Yields the address that was bound."""
-    host, port = _split("--metrics", address)
+def serve_metrics(address: str, access: Access) -> Iterator[str]:
+    """Yields the page's URL. Beyond loopback it takes the token and TLS, as gRPC does."""
+    host, port = _split("--metrics", address, access)
+    is_guarded = not is_loopback(host)
+    tls = access.tls_context() if is_guarded else None
+
+    class Page(MetricsHandler):
+        timeout = 30
+
+        def do_GET(self) -> None:
+            if is_guarded and not access.accepts(self.headers.get("Authorization", "")):
+                self.send_error(HTTPStatus.UNAUTHORIZED)
+            else:
+                super().do_GET()
+
+    class Server(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+        def handle_error(self, request: Any, client_address: Any) -> None:
+            """A scraper that hangs up, or fails its handshake, is no fault of the server's."""
+
     try:
-        server, _ = start_http_server(port, host.strip("[]"))
+        server = Server((host.strip("[]"), port), Page)
     except OSError as error:
         raise CannotStart(f"cannot serve metrics on {address}: {error.strerror}") from error
+    if tls:  # Each handshake is left to its own thread, so that a silent peer holds up no other.
+        server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
+    threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
     try:
-        yield f"{host}:{server.server_port}"
+        yield f"{'https' if tls else 'http'}://{host}:{server.server_port}/metrics"
     finally:
         server.shutdown()
         server.server_close()
 
 
-def _split(option: str, address: str) -> tuple[str, int]:
+def _split(option: str, address: str, access: Access) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 2**16):
         raise CannotStart(f"{option} takes HOST:PORT, not {address!r}")
-    if not _is_loopback(host):
-        log.warning("%s %s is open to other hosts, with no authentication", option, address)
+    access.check_listening(option, host)
     return host, int(port)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"

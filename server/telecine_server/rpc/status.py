@@ -9,6 +9,7 @@ from typing import Any
 import grpc
 
 from telecine_server import metrics
+from telecine_server.admission import CALLER
 from telecine_server.errors import ServerError
 
 log = logging.getLogger(__name__)
@@ -39,6 +40,7 @@ def counted(method: str) -> Iterator[None]:
 @asynccontextmanager
 async def call(method: str, context: Context) -> AsyncIterator[None]:
     """Ends the call with the status of whatever fails inside."""
+    CALLER.set(context.peer())
     try:
         with counted(method):
             yield

@@ -1,7 +1,7 @@
 """Decides which entries stay within a byte budget."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, KeysView
 from contextlib import contextmanager
 
 
@@ -34,6 +34,9 @@ class Budget:
         if self.used + size <= self.limit:
             return None
         return next((other for other in self._sizes if other not in self._pins), None)
+
+    def keys(self) -> KeysView[str]:
+        return self._sizes.keys()
 
     def touch(self, key: str) -> None:
         if key in self._sizes:

@@ -1,5 +1,6 @@
-"""A private folder of whole files, kept within a byte budget across restarts."""
+"""A private folder of whole files, kept within a byte budget across restarts and servers."""
 
+import fcntl
 import os
 import tempfile
 import time
@@ -10,7 +11,23 @@ from pathlib import Path
 from telecine_server.storage.budget import Budget
 
 _DRAFT = ".draft-"
-_ABANDONED_SECONDS = 24 * 3600
+_NEW_DRAFT_SECONDS = 10  # A library that writes one under a hidden name of its own takes no lock.
+_SHARE_OF_TIME_COUNTING = 0.02
+
+
+def private_folder(path: Path) -> Path:
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    path.chmod(0o700)
+    return path
+
+
+def listing(path: Path) -> list[tuple[str, os.stat_result]]:
+    """Least recently used first. Another server may be removing files meanwhile."""
+    found = []
+    for entry in os.scandir(path):
+        with suppress(FileNotFoundError):
+            found.append((entry.name, entry.stat()))
+    return sorted(found, key=lambda file: file[1].st_mtime_ns)
 
 
 class Folder:
@@ -18,19 +35,32 @@ class Folder:
         self, path: Path, limit: int, on_evict: Callable[[str, int], None] | None = None
     ) -> None:
         """`on_evict` gets each evicted file's name and when it was last used, in nanoseconds."""
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._path = path
+        self._path = private_folder(path)
         self._on_evict = on_evict
         self.budget = Budget(limit, self._evict)
+        self._next_count = 0.0
         if limit:  # A server run with this folder turned off leaves it as it is.
-            self._count_existing()
+            self._count()
 
-    def _count_existing(self) -> None:
-        files = [(entry.stat(), entry.name) for entry in os.scandir(self._path)]
-        for stat, name in sorted(files, key=lambda file: file[0].st_mtime_ns):
-            if not name.startswith(_DRAFT):
+    def _count(self) -> None:
+        """Catch up with what other servers have written and removed, as often as is cheap."""
+        if (started := time.monotonic()) < self._next_count:
+            return
+        files = dict(listing(private_folder(self._path)))
+        for name in self.budget.keys() - files.keys():
+            self.budget.forget(name)
+        for name, stat in files.items():
+            if name.startswith("."):
+                self._remove_if_abandoned(name, stat)
+            elif name not in self.budget.keys():  # noqa: SIM118
                 self.budget.admit(name, stat.st_size)
-            elif time.time() - stat.st_mtime > _ABANDONED_SECONDS:
+        self._next_count = started + (time.monotonic() - started) / _SHARE_OF_TIME_COUNTING
+
+    def _remove_if_abandoned(self, name: str, stat: os.stat_result) -> None:
+        """A draft's lock goes when its maker dies."""
+        if time.time() - stat.st_mtime > _NEW_DRAFT_SECONDS:
+            with suppress(OSError), (self._path / name).open("r+b") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self.remove(name)
 
     def find(self, name: str) -> Path | None:
@@ -47,15 +77,25 @@ class Folder:
     @contextmanager
     def draft(self) -> Iterator[Path]:
         """An empty file that no reader sees, removed on leaving unless it was published."""
+        self._count()
         descriptor, name = tempfile.mkstemp(prefix=_DRAFT, dir=self._path)
-        os.close(descriptor)
         try:
+            with suppress(OSError):  # Some network file systems have no locks.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield Path(name)
         finally:
-            Path(name).unlink(missing_ok=True)
+            self.remove(Path(name).name)
+            os.close(descriptor)
+
+    @contextmanager
+    def room_for(self, draft: Path, size: int) -> Iterator[bool]:
+        """Counts the draft at its final size while it is written. False if that cannot fit."""
+        with self.budget.pin(draft.name):
+            yield self.budget.admit(draft.name, size)
 
     def publish(self, draft: Path, name: str) -> bool:
         """Give a finished draft its name, if the budget has room for it."""
+        self.budget.forget(draft.name)
         admitted = self.budget.admit(name, draft.stat().st_size)
         if admitted:
             draft.replace(self._path / name)
@@ -68,6 +108,7 @@ class Folder:
 
     def first_to_go(self, size: int) -> int | None:
         """The last use of the first file that one of this size would push out, if any."""
+        self._count()
         while name := self.budget.next_victim(size):
             try:
                 return (self._path / name).stat().st_mtime_ns

@@ -8,7 +8,6 @@ import numpy as np
 import psutil
 import pytest
 
-from telecine_server import limits
 from telecine_server.errors import InvalidRequest, OverLimit, ServerError
 from tests.support.media import clip
 
@@ -88,7 +87,7 @@ async def test_a_stuck_worker_is_killed_and_replaced(reader, tmp_path, monkeypat
     for worker in stopped:
         worker.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(limits, "DECODER_SILENCE_SECONDS", 0.5 if fault == "hung" else 60)
+        patch.setattr(reader.pool, "patience", 0.5 if fault == "hung" else 60)
         jobs = [asyncio.create_task(reader.index(path)) for _ in stopped]
         await asyncio.sleep(0.1)
         for job, worker in zip(jobs, stopped, strict=True):

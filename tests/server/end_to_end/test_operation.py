@@ -19,6 +19,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from telecine import Message, Query, RequestError, Video
 from tests.support.media import clip
 from tests.support.servers import eventually, serving, telecine
+from tests.support.tiny_families import write_family
 
 SERVICE = "telecine.v1.InferenceService"
 
@@ -69,9 +70,13 @@ def test_losing_the_engine_fails_requests_and_ends_the_server(tiny_model, tmp_pa
         children = psutil.Process(server.process.pid).children(recursive=True)
         stream = server.client.stream(Query([Message("Hello")], max_tokens=8000))
         next(stream)
-        next(child for child in children if "EngineCor" in child.name()).kill()
-        with pytest.raises(RequestError) as raised:
-            list(stream)
+        with grpc.insecure_channel(server.address) as channel:
+            health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+            assert next(health).status == health_pb2.HealthCheckResponse.SERVING
+            next(child for child in children if "EngineCor" in child.name()).kill()
+            with pytest.raises(RequestError) as raised:
+                list(stream)
+            assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
         assert raised.value.code == "UNAVAILABLE"
         assert server.process.wait(60) == 1
         assert_all_end(children)
@@ -80,8 +85,23 @@ def test_losing_the_engine_fails_requests_and_ends_the_server(tiny_model, tmp_pa
 def test_a_killed_server_leaves_no_process(tiny_model, tmp_path):
     with serving(tiny_model, "vllm", tmp_path) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
+        next(child for child in children if "pyav" in child.cmdline()).suspend()  # As if hung.
         server.process.kill()
         assert_all_end(children)
+
+
+def test_sigterm_lets_answers_finish_and_leaves_nothing(tmp_path):
+    shared_memory, model = set(Path("/dev/shm").iterdir()), write_family("qwen3_vl", tmp_path / "m")
+    with serving(model, "vllm", tmp_path, "--drain-seconds", 60) as server:
+        children = psutil.Process(server.process.pid).children(recursive=True)
+        message = Message([Video(clip(tmp_path / "clip.mp4"), 2), "aaaa"])
+        stream = server.client.stream(Query([message], max_tokens=30, repetition_penalty=0.1))
+        next(stream)
+        server.process.terminate()
+        assert list(stream)[-1].receipt.generated_tokens == 30
+        assert server.process.wait(60) == 0
+        assert_all_end(children)
+    assert set(Path("/dev/shm").iterdir()) <= shared_memory
 
 
 def assert_all_end(processes):

@@ -139,6 +139,7 @@ async def test_the_comparison_notices_each_fault(checkpoint, cases, tmp_path, mo
         | {"model": str(checkpoint("qwen3_vl")), "engine": "transformers", "dtype": "float32"}
         | {
             "decoder": "pyav",
+            "decode_timeout": 60,
             "sampler": "auto",
             "cache_dir": tmp_path,
             "media_roots": [path.parent],

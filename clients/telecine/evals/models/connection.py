@@ -61,14 +61,16 @@ async def connect(target: Target) -> AsyncIterator[Connection]:
 
                 models.append(await stack.enter_async_context(open_endpoint(address, target)))
             else:
-                models.append(await stack.enter_async_context(AsyncClient(address)))
+                client = AsyncClient(address, reconnect_seconds=target.reconnect_seconds)
+                models.append(await stack.enter_async_context(client))
         yield Connection(target, models, await _common_info(models), stack)
 
 
 async def _common_info(models: Sequence[Model]) -> ServerInfo:
     first, *others = [await model.info() for model in models]
     for model, other in zip(models[1:], others, strict=True):
-        for name in "model_digest", "dtype", "vision_dtype", "max_model_len", "options":
-            if getattr(other, name) != getattr(first, name):
-                raise TelecineError(f"{model.address} and {models[0].address} differ in {name}")
+        name = first.difference(other)
+        if name or first.max_model_len != other.max_model_len:
+            name = name or "max_model_len"
+            raise TelecineError(f"{model.address} and {models[0].address} differ in {name}")
     return first

@@ -29,7 +29,7 @@ class Model(Protocol):
 
 @dataclass(frozen=True)
 class Target:
-    """One model, at one or more addresses. The fields after `at_once` are for URLs."""
+    """One model, at one or more addresses. The fields from `model` to `extra_body` are for URLs."""
 
     addresses: Sequence[str]
     at_once: int = 8
@@ -38,6 +38,7 @@ class Target:
     requests_per_minute: float | None = None
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     option_prefix: str = ""  # As in --judge-model, for naming the right option in a message.
+    reconnect_seconds: float = 0
 
 
 def is_url(address: str) -> bool:

@@ -2,24 +2,47 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import av
+from av.audio.stream import AudioStream
 from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
+from av.packet import Packet
 from av.stream import Discard
 from av.video.stream import VideoStream
 
-from telecine_server.errors import InvalidRequest, ServerError
+from telecine_server.decode.heartbeat import beating
+from telecine_server.decode.integrity import what_else
+from telecine_server.errors import InvalidRequest, OverLimit, ServerError
+from telecine_server.limits import MAX_FILE_FRAMES, MAX_PIXELS
 
 # Playlists and concat lists are left out: they would have FFmpeg open other files or hosts.
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,gif,ogg,asf,ivf,h264,hevc,yuv4mpegpipe"
+# FFmpeg's hundreds of rare decoders are its least tested code. These are the names of the others.
+_VIDEO_DECODERS = (
+    "h264,hevc,vvc,vp8,vp9,av1,libdav1d,mpeg1video,mpeg2video,mpeg4,msmpeg4,msmpeg4v2,wmv1,wmv2,wmv3,"
+    "vc1,h263,flv,vp6f,theora,mjpeg,gif,png,prores,dnxhd,dvvideo,cfhd,ffv1,huffyuv,ffvhuff,utvideo,"
+    "qtrle,rawvideo"
+)
+_SOUND_DECODERS = (
+    "aac,aac_latm,mp3float,mp3,mp2,mp2float,opus,libopus,vorbis,flac,alac,ac3,eac3,dca,truehd,wmav2,"
+    "wmapro,amrnb,amrwb,pcm_u8,pcm_s16le,pcm_s16be,pcm_s24le,pcm_s24be,pcm_s32le,pcm_f32le,pcm_alaw,"
+    "pcm_mulaw,pcm_bluray"
+)
+_DECODERS = f"{_VIDEO_DECODERS},{_SOUND_DECODERS}"
 
 
 def open_container(path: str, hwaccel: HWAccel | None = None) -> InputContainer:
     try:
         return av.open(
             f"file:{path}",
-            container_options={"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"},
+            container_options={
+                "format_whitelist": _CONTAINERS,
+                "protocol_whitelist": "file",
+                "codec_whitelist": _DECODERS,
+            },
+            options={"max_pixels": str(MAX_PIXELS)},
             metadata_errors="replace",
             hwaccel=hwaccel,
         )
@@ -28,10 +51,25 @@ def open_container(path: str, hwaccel: HWAccel | None = None) -> InputContainer:
     except av.FFmpegError as error:
         if hwaccel:  # The file itself has been opened before, to index it.
             raise ServerError(f"the GPU's decoder does not start: {error.strerror}") from error
+        if what := what_else(path):
+            raise InvalidRequest(f"not a readable video: the file is {what}") from error
         raise InvalidRequest(
             "not a readable video: the file is incomplete, or not MP4, MOV, MKV, WebM, AVI, FLV, "
             "MPEG-TS or another supported format"
         ) from error
+
+
+def check_codec(stream: VideoStream | AudioStream) -> None:
+    name = stream.codec_context.name if stream.codec_context else "unknown"
+    if name not in _DECODERS.split(","):
+        raise InvalidRequest(f"the {stream.type} codec ({name}) is not supported")
+
+
+def demux(container: InputContainer, stream: Any) -> "Iterator[Packet[Any]]":
+    for count, packet in enumerate(beating(container.demux(stream))):
+        if count > MAX_FILE_FRAMES:
+            raise OverLimit(f"the video has over {MAX_FILE_FRAMES} frames")
+        yield packet
 
 
 def read_only(container: InputContainer, stream_index: int) -> VideoStream:

@@ -10,9 +10,12 @@ from av.packet import Packet
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
 
+from telecine_server.decode.heartbeat import beating
 from telecine_server.decode.mp4 import composition_offsets
-from telecine_server.decode.pyav.container import open_container, read_only
-from telecine_server.errors import InvalidRequest
+from telecine_server.decode.pyav.complaints import refusing_complaints
+from telecine_server.decode.pyav.container import demux, open_container, read_only
+from telecine_server.errors import InvalidRequest, OverLimit
+from telecine_server.limits import MAX_FILE_FRAMES
 
 _KEYFRAME, _DISCARDED = 1, 2  # The flags of FFmpeg's index entries.
 _CHECKED_PACKETS = 64
@@ -35,8 +38,8 @@ def read_packets(path: str, stream_index: int) -> Packets | None:
             packets := _from_sample_table(path, container, stream)
         ):
             return packets
-    with open_container(path) as container:
-        return _collect(container.demux(read_only(container, stream_index)))
+    with open_container(path) as container, refusing_complaints(container.format.name):
+        return _collect(demux(container, read_only(container, stream_index)))
 
 
 def _collect(packets: "Iterable[Packet[VideoStream]]") -> Packets | None:
@@ -66,14 +69,16 @@ def _from_sample_table(path: str, container: InputContainer, stream: VideoStream
     entries = stream.index_entries
     if not (count := len(entries)):
         return None
+    if count > MAX_FILE_FRAMES:
+        raise OverLimit(f"the video has over {MAX_FILE_FRAMES} frames")
     if (needed := entries[count - 1].pos + entries[count - 1].size) > (container.size or needed):
         raise InvalidRequest(f"the video is truncated: it has {container.size} of {needed} bytes")
     offsets = composition_offsets(path, stream.id, count)
     head = _collect(islice(container.demux(stream), _CHECKED_PACKETS))
     if offsets is None or head is None:
         return None
-    dts = np.fromiter((entry.timestamp for entry in entries), np.int64, count)
-    flags = np.fromiter((entry.flags for entry in entries), np.int64, count)
+    dts = np.fromiter((entry.timestamp for entry in beating(entries)), np.int64, count)
+    flags = np.fromiter((entry.flags for entry in beating(entries)), np.int64, count)
     pts = dts + offsets
     pts += head.pts[0] - pts[0]
 

@@ -10,7 +10,14 @@ from av.video.reformatter import ColorRange
 from av.video.stream import VideoStream
 
 from telecine_server.decode.index import FrameIndex, Track
-from telecine_server.decode.pyav.container import open_container, read_only, reporting_damage
+from telecine_server.decode.integrity import check_whole
+from telecine_server.decode.pyav.container import (
+    check_codec,
+    demux,
+    open_container,
+    read_only,
+    reporting_damage,
+)
 from telecine_server.decode.pyav.packets import Packets, read_packets
 from telecine_server.errors import InvalidRequest, OverLimit
 from telecine_server.limits import MAX_SIDE
@@ -24,8 +31,9 @@ _TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts", "ivf"}
 def probe(path: str) -> FrameIndex:
     with reporting_damage():
         with open_container(path) as container:
-            track, first_pts, step = _first_look(container)
             kind = container.format.name.split(",")[0]
+            check_whole(path, kind)
+            track, first_pts, step = _first_look(container)
         if first_pts is not None and _packets_are_timed_frames(track, kind):
             packets = read_packets(path, track.stream)
             if packets and (index := _from_packets(track, packets, first_pts, step)):
@@ -81,8 +89,7 @@ def _best_video_stream(container: InputContainer) -> VideoStream:
     stream = container.streams.best("video")
     if not isinstance(stream, VideoStream) or stream.disposition & Disposition.attached_pic:
         raise InvalidRequest("the file has no video track")
-    if stream.codec_context is None:
-        raise InvalidRequest("the video's codec is not supported")
+    check_codec(stream)
     return stream
 
 
@@ -101,7 +108,8 @@ def _by_decoding(path: str, track: Track, step: int) -> FrameIndex:
     stamps: list[int | None] = []
     is_keyframe, duration = [], 0
     with open_container(path) as container:
-        for frame in container.decode(read_only(container, track.stream)):
+        packets = demux(container, read_only(container, track.stream))
+        for frame in (frame for packet in packets for frame in packet.decode()):
             stamps.append(frame.pts)
             is_keyframe.append(frame.key_frame)
             duration = frame.duration

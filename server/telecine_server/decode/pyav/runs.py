@@ -8,6 +8,7 @@ from av.video.frame import VideoFrame
 
 from telecine_server.decode.decoder import Decoder, Frame
 from telecine_server.decode.index import Run, Track
+from telecine_server.decode.pyav.complaints import refusing_complaints
 from telecine_server.decode.pyav.source import Source, Sources
 from telecine_server.errors import InvalidRequest
 
@@ -37,15 +38,20 @@ class RunDecoder(Decoder):
         frames = (frame for packet in source.from_start() for frame in packet.decode())
         for index, frame in enumerate(frames):
             self.frames_decoded += 1
-            if index in wanted:
+            if index in wanted or frame.is_corrupt:
                 yield frame
 
     def _seek(self, source: Source, run: Run) -> Iterator[VideoFrame]:
         remaining = run.pts[::-1]
         for attempt, keyframe in enumerate(run.keyframes):
+            if not remaining:
+                return
             skip = source.can_skip and attempt == 0
             for frame in self._feed(source, keyframe, set(remaining), skip):
-                if remaining and frame.pts == remaining[-1] and not frame.is_corrupt:
+                # What follows a patched-up frame copies the patches, and is not marked itself.
+                if frame.is_corrupt and remaining and keyframe <= (frame.pts or 0) <= remaining[-1]:
+                    break
+                if remaining and frame.pts == remaining[-1]:
                     remaining.pop()
                     yield frame
 
@@ -58,8 +64,11 @@ class RunDecoder(Decoder):
         for packet in packets:
             if not packet.size:
                 continue
+            if packet.is_corrupt:
+                raise InvalidRequest("the video is damaged: part of a frame is missing")
             codec.skip_frame = "NONREF" if skip and packet.pts not in unfed else "DEFAULT"
-            frames = codec.decode(packet)
+            with refusing_complaints(codec.name):
+                frames = codec.decode(packet)
             self.frames_decoded += len(frames)
             yield from frames
             unfed.discard(packet.pts)

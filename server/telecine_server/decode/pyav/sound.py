@@ -12,7 +12,8 @@ from av.audio.stream import AudioStream
 from av.container import InputContainer
 from av.stream import Discard
 
-from telecine_server.decode.pyav.container import open_container, reporting_damage
+from telecine_server.decode.heartbeat import beating
+from telecine_server.decode.pyav.container import check_codec, open_container, reporting_damage
 from telecine_server.decode.pyav.probe import first_frame_seconds
 from telecine_server.decode.sound import MAX_SOUND_HOURS, SAMPLE, SAMPLE_RATE
 from telecine_server.errors import InvalidRequest, OverLimit
@@ -29,8 +30,7 @@ def write_sound(path: str, target: str) -> None:
             stream = container.streams.best("audio")
             if not isinstance(stream, AudioStream):
                 return
-            if stream.codec_context is None:
-                raise InvalidRequest("the sound's codec is not supported")
+            check_codec(stream)
             try:
                 with Path(target).open("r+b") as file:
                     _write_in_time(_resampled(_frames(container, stream)), origin, file)
@@ -45,7 +45,7 @@ def _frames(container: InputContainer, stream: AudioStream) -> Iterator[AudioFra
         if other is not stream:
             other.discard = Discard.all
     decoded = False
-    for packet in container.demux(stream):
+    for packet in beating(container.demux(stream)):
         with suppress(av.InvalidDataError):  # As in a player, a damaged packet is a pause.
             for frame in stream.decode(packet):
                 decoded = True

@@ -11,7 +11,7 @@ from av.packet import Packet
 from av.video.stream import VideoStream
 
 from telecine_server.decode.index import Track
-from telecine_server.decode.pyav.container import open_container, read_only, reporting_damage
+from telecine_server.decode.pyav.container import demux, open_container, read_only, reporting_damage
 from telecine_server.errors import InvalidRequest
 from telecine_server.media.file import Signature
 
@@ -37,7 +37,7 @@ class Source:
             self.container.close()
             self._open()
         self._used = True
-        return self.container.demux(self.stream)
+        return demux(self.container, self.stream)
 
     def from_keyframe(self, pts: int) -> "Iterator[Packet[VideoStream]]":
         if not self._used and self._track.codec == "h264":
@@ -55,7 +55,7 @@ class Source:
                     self.container.seek(pts - margin * denominator // numerator, stream=self.stream)
                 except PermissionError:  # FFmpeg's "-1" for a time before the first keyframe.
                     continue
-                packets = self.container.demux(self.stream)
+                packets = demux(self.container, self.stream)
             for packet in packets:
                 if packet.pts == pts:
                     return chain([packet], packets)

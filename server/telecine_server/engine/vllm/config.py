@@ -23,7 +23,7 @@ _LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512
 # A hybrid model's blocks are hundreds of tokens long, and each question would prefill the last.
 _HYBRID_MATCH_UNIT = 16
 # These would make vLLM read other files than telecine does, or change what its results mean.
-_REFUSED = "revision", "tokenizer", "trust_remote_code", "logprobs_mode", "video_pruning_rate"
+_REFUSED = "revision", "tokenizer", "logprobs_mode", "video_pruning_rate"
 
 
 def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
@@ -39,6 +39,7 @@ def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
         "served_model_name": family.checkpoint.name,
         "dtype": family.precision.language,
         "max_model_len": settings.max_model_len or _FIT_TO_MEMORY,
+        "trust_remote_code": settings.trust_remote_code,
         "worker_cls": "telecine_server.engine.vllm.worker.TelecineWorker",
         "additional_config": {KERNELS: kernels, SHARED_TOKENS: runs_tower},
     }

@@ -12,6 +12,7 @@ _INTERPRETER_SITE = Path(__file__).with_name("interpreter_site")
 def prepare_environment(device: torch.device) -> None:
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
+        VLLM_ALLOW_INSECURE_SERIALIZATION="0",
         VLLM_WORKER_MULTIPROC_METHOD="spawn",
         # vLLM's processes would otherwise listen for each other on the host's outside address.
         VLLM_HOST_IP="127.0.0.1",

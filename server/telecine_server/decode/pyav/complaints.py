@@ -1,0 +1,39 @@
+"""Damage that FFmpeg passes over, and tells of only in its log."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import av.logging
+
+from telecine_server.errors import InvalidRequest
+
+# By the demuxer or decoder that logs them.
+_SIGNS_OF_DAMAGE = {
+    # It skips to the next cluster that it can parse.
+    "matroska,webm": (av.logging.ERROR, re.compile("")),
+    # It gives up on the slice, whose part of the picture is then whatever the buffer held before.
+    "hevc": (
+        av.logging.WARNING,
+        re.compile(r"outside the valid range|CABAC_MAX_BIN|undecodable NALU: ([0-5]|1[69]|2[01])$"),
+    ),
+}
+
+
+@contextmanager
+def refusing_complaints(source: str) -> Iterator[None]:
+    """Use no decoder with threads inside: one that logs to Python can deadlock."""
+    if source not in _SIGNS_OF_DAMAGE:
+        yield
+        return
+    level, sign = _SIGNS_OF_DAMAGE[source]
+    av.logging.set_level(level)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as logged:
+            yield
+    finally:
+        av.logging.set_level(None)
+    for _, name, message in logged:
+        if name == source and sign.search(message):
+            raise InvalidRequest(f"the video is damaged or truncated: {message.strip()}")
