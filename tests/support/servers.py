@@ -67,6 +67,7 @@ def serving(model, engine, folder, *options, env=None):
         Client(server.address) as client,
     ):
         yield Server(*server, client, root, cache)
+        server.process.kill()  # vLLM takes seconds to stop in good order, which has its own test.
 
 
 def telecine(*arguments, **options):

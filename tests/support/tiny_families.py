@@ -252,6 +252,7 @@ def write_family(name, folder, change=lambda model: None):
             if weight.ndim > 1:
                 inputs = weight.shape[-1] if "experts" in name else weight[0].numel()
                 weight.normal_(std=inputs**-0.5)
+        model.get_output_embeddings().weight[2] = 0  # So that a greedy answer never ends itself.
         change(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)

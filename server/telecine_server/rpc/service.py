@@ -8,6 +8,7 @@ import grpc
 
 from telecine_proto import pb, rpc
 from telecine_server import limits
+from telecine_server.admission import CALLER
 from telecine_server.decode.thumbnails import Thumbnails
 from telecine_server.errors import ServerError
 from telecine_server.media.store import MediaStore
@@ -85,6 +86,7 @@ class Service(rpc.InferenceServiceServicer):
     async def Evaluate(  # type: ignore[override]
         self, request_iterator: AsyncIterator[pb.EvaluateRequest], context: Context
     ) -> None:
+        CALLER.set(context.peer())
         # A query keeps its place until its result is written, which bounds a slow reader's cost.
         places, writing = asyncio.Semaphore(limits.QUERIES_PER_STREAM), asyncio.Lock()
 

@@ -82,6 +82,7 @@ def test_losing_the_engine_fails_requests_and_ends_the_server(tiny_model, tmp_pa
         assert_all_end(children)
 
 
+@pytest.mark.full
 def test_a_killed_server_leaves_no_process(tiny_model, tmp_path):
     with serving(tiny_model, "vllm", tmp_path) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
@@ -95,7 +96,7 @@ def test_sigterm_lets_answers_finish_and_leaves_nothing(tmp_path):
     with serving(model, "vllm", tmp_path, "--drain-seconds", 60) as server:
         children = psutil.Process(server.process.pid).children(recursive=True)
         message = Message([Video(clip(tmp_path / "clip.mp4"), 2), "aaaa"])
-        stream = server.client.stream(Query([message], max_tokens=30, repetition_penalty=0.1))
+        stream = server.client.stream(Query([message], max_tokens=30))
         next(stream)
         server.process.terminate()
         assert list(stream)[-1].receipt.generated_tokens == 30

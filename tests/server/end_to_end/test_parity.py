@@ -152,7 +152,8 @@ def long_case(tmp_path_factory):
     return references({"long": query(Video(path), QUESTION)})["long"]
 
 
-@pytest.mark.parametrize("engine", ["vllm", pytest.param("transformers", marks=pytest.mark.full)])
+@pytest.mark.full
+@pytest.mark.parametrize("engine", ["vllm", "transformers"])
 def test_the_models_full_64_frames(request, long_case, engine):
     answer = assert_parity(request.getfixturevalue(f"{engine}_server").client, *long_case)
     assert len(answer.receipt.media[0].plan.frame_indices) == 64

@@ -48,7 +48,9 @@ OPTIONS = st.fixed_dictionaries({name: st.sampled_from(each) for name, each in E
 CHOICES = st.just({"choices": ["1", "2", "é", "<|im_end|>"]})
 
 
-@pytest.mark.parametrize("name", ["hybrid_server", "cramped_server"])
+@pytest.mark.parametrize(
+    "name", ["hybrid_server", pytest.param("cramped_server", marks=pytest.mark.full)]
+)
 def test_odd_requests_are_answered_or_refused(request, media, name):
     parts = st.lists(TEXTS | st.sampled_from(media), min_size=1, max_size=4)
     messages = st.builds(Message, parts, st.sampled_from(["user", "assistant", "system"]))

@@ -27,11 +27,9 @@ def full(*names):
     "name",
     [
         "qwen3_5",
-        "qwen3_vl",
         "qwen2_5_vl",
         "internvl",
-        "gemma2",
-        *full("qwen3_5_moe", "qwen3_vl_moe"),
+        *full("qwen3_vl", "gemma2", "qwen3_5_moe", "qwen3_vl_moe"),
     ],
 )
 def test_on_transformers(checkpoint, cases, tmp_path, name):
@@ -54,14 +52,14 @@ def test_internvl_on_vllm_with_the_kernels_turned_off(checkpoint, cases, tmp_pat
         assert server.metric("telecine_sampled_tokens_total", sampler="triton") == 0
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", *full("qwen3_vl_moe", "qwen3_5_moe")])
+@pytest.mark.parametrize("name", full("qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe"))
 def test_the_other_families_on_vllm(checkpoint, cases, tmp_path, name):
     dtype, tolerance = ("auto", BFLOAT16_TOLERANCE) if "3_5" in name else ("float32", TOLERANCE)
     with serving(checkpoint(name), "vllm", tmp_path, "--dtype", dtype) as server:
         assert assert_parity(server, cases(name), tolerance) == "triton"
 
 
-@pytest.mark.parametrize("name", ["llava_onevision", "llava", *full("llava_next_video", "gemma3")])
+@pytest.mark.parametrize("name", ["llava_onevision", *full("llava", "llava_next_video", "gemma3")])
 def test_the_general_route_decodes_each_file_once(checkpoint, cases, tmp_path, name):
     with serving(checkpoint(name), "vllm", tmp_path, "--dtype", "float32") as server:
         assert assert_parity(server, cases(name), 1e-3) == "triton"

@@ -134,6 +134,7 @@ def test_tls(small_model, tmp_path, mutual):
         assert "telecine_requests_total" in scrape(server.metrics_url, TOKEN, context)
 
 
+@pytest.mark.full
 def test_a_checkpoints_code_runs_only_when_told_to(tmp_path):
     model, mark = write_family("gemma2", tmp_path / "model"), tmp_path / "it ran"
     (model / "own.py").write_text(

@@ -13,7 +13,7 @@ from telecine_server import limits
 from tests.support.media import ball, clip
 from tests.support.servers import eventually
 
-ENDLESS = {"max_tokens": 30000, "repetition_penalty": 0.1}  # It never gets to the end token.
+ENDLESS = {"max_tokens": 30000}
 
 
 def text_query(text="Hello", **options):
@@ -124,7 +124,7 @@ def test_a_reader_that_stops_holds_a_bounded_number_of_answers(small_server):
 def test_a_stream_that_is_not_read_holds_no_place_in_the_engine(small_server):
     options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1)]
     with grpc.insecure_channel(small_server.address, options) as channel:
-        request = pb.GenerateRequest(query=text_query("aaaa", **ENDLESS | {"max_tokens": 300}))
+        request = pb.GenerateRequest(query=text_query("aaaa", max_tokens=300))
         call = rpc.InferenceServiceStub(channel).Generate(request)
         next(call)
         idle(small_server)

@@ -62,6 +62,7 @@ def test_a_run_outlasts_a_killed_server_that_has_lost_its_files(
     assert results(run) == undisturbed
 
 
+@pytest.mark.full
 def test_a_server_that_comes_back_with_another_model_is_not_used(small_model, tmp_path):
     other = write_family("internvl", tmp_path / "other", lambda model: model.lm_head.weight.mul_(2))
     query = Query([Message("Hello")], max_tokens=1)

@@ -22,7 +22,7 @@ _SIGNS_OF_DAMAGE = {
 
 @contextmanager
 def refusing_complaints(source: str) -> Iterator[None]:
-    """Use no decoder with threads inside: one that logs to Python can deadlock."""
+    """Close no decoder inside: waiting for a thread that logs to Python would deadlock."""
     if source not in _SIGNS_OF_DAMAGE:
         yield
         return
@@ -30,7 +30,7 @@ def refusing_complaints(source: str) -> Iterator[None]:
     av.logging.set_level(level)
     av.logging.set_skip_repeated(False)
     try:
-        with av.logging.Capture() as logged:
+        with av.logging.Capture(local=False) as logged:
             yield
     finally:
         av.logging.set_level(None)

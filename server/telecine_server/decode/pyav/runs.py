@@ -4,7 +4,9 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 
 from av.codec.hwaccel import HWAccel
+from av.packet import Packet
 from av.video.frame import VideoFrame
+from av.video.stream import VideoStream
 
 from telecine_server.decode.decoder import Decoder, Frame
 from telecine_server.decode.index import Run, Track
@@ -29,16 +31,19 @@ class RunDecoder(Decoder):
                 frames = self._seek(source, run) if track.seekable else self._count(source, run)
                 for index in run.indices:
                     frame = next(frames, None)
-                    if frame is None or frame.is_corrupt:
+                    if frame is None:
                         raise InvalidRequest(f"the video is damaged: frame {index} does not decode")
                     yield self.convert(frame, track, planes)
 
     def _count(self, source: Source, run: Run) -> Iterator[VideoFrame]:
-        wanted = set(run.indices)
-        frames = (frame for packet in source.from_start() for frame in packet.decode())
+        wanted, is_spoilt = set(run.indices), False
+        frames = (frame for packet in source.from_start() for frame in _decoded(source, packet))
         for index, frame in enumerate(frames):
             self.frames_decoded += 1
-            if index in wanted or frame.is_corrupt:
+            is_spoilt = frame.is_corrupt or (is_spoilt and not frame.key_frame)
+            if index in wanted:
+                if is_spoilt:
+                    return
                 yield frame
 
     def _seek(self, source: Source, run: Run) -> Iterator[VideoFrame]:
@@ -51,7 +56,7 @@ class RunDecoder(Decoder):
                 # What follows a patched-up frame copies the patches, and is not marked itself.
                 if frame.is_corrupt and remaining and keyframe <= (frame.pts or 0) <= remaining[-1]:
                     break
-                if remaining and frame.pts == remaining[-1]:
+                if remaining and frame.pts == remaining[-1] and not frame.is_corrupt:
                     remaining.pop()
                     yield frame
 
@@ -67,8 +72,7 @@ class RunDecoder(Decoder):
             if packet.is_corrupt:
                 raise InvalidRequest("the video is damaged: part of a frame is missing")
             codec.skip_frame = "NONREF" if skip and packet.pts not in unfed else "DEFAULT"
-            with refusing_complaints(codec.name):
-                frames = codec.decode(packet)
+            frames = _decoded(source, packet)
             self.frames_decoded += len(frames)
             yield from frames
             unfed.discard(packet.pts)
@@ -77,3 +81,8 @@ class RunDecoder(Decoder):
         frames = codec.decode(None)
         self.frames_decoded += len(frames)
         yield from frames
+
+
+def _decoded(source: Source, packet: "Packet[VideoStream]") -> list[VideoFrame]:
+    with refusing_complaints(source.stream.codec_context.name):
+        return source.stream.decode(packet)

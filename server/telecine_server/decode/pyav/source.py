@@ -28,8 +28,9 @@ class Source:
     def _open(self) -> None:
         self.container: InputContainer = open_container(self._path, self._hwaccel)
         self.stream = read_only(self.container, self._track.stream)
-        # Runs are spread over the cores. A file that cannot be split into runs gets threads.
-        self.stream.thread_count = 1 if self._track.seekable else 0
+        # Runs are spread over the cores. A file that cannot be split into runs gets threads,
+        # except in HEVC, whose threads report no damage.
+        self.stream.thread_count = 1 if self._track.seekable or self._track.codec == "hevc" else 0
         self._used = False
 
     def from_start(self) -> "Iterator[Packet[VideoStream]]":
