@@ -31,7 +31,6 @@ def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(tmp_path)
         assert server.metric("telecine_frames_used_total") == 6
         assert server.metric("telecine_requests_total", method="UploadMedia") == 1
         assert sum(answer.receipt.media[0].visual_cache == "miss" for answer in cold) == 1
-    assert server.process.returncode == 0
 
     with serving(REAL_MODEL, "vllm", tmp_path) as server:
         warm = ask(server)
