@@ -85,6 +85,7 @@ class Engine(ABC):
         request = EngineRequest([0] * min(8, self.max_model_len - 1), (), max_tokens=1)
         for each in (
             replace(request, scored_tokens=[0, 1], only_scored=True),
+            replace(request, scored_tokens=[0, 1]),
             replace(request, sampling=TokenSampling(0.7, 20, 0.8, 0.1, 1.5, 1.1), logprobs=1),
         ):
             async for _ in self.generate(each):

@@ -8,7 +8,7 @@ from telecine_server.limits import DECODING_AT_ONCE, READ_AHEAD_BYTES
 _GIB = 2**30
 _TOWER = 5 * _GIB // 2  # The activations of one chunk, or of Qwen's largest image.
 _DECODERS = DECODING_AT_ONCE * READ_AHEAD_BYTES + _GIB // 2  # Frames, and NVDEC's own surfaces.
-_SPEECH = 3 * _GIB  # The largest Whisper. On a small card it shares the tower's room.
+_SPEECH = 3 * _GIB  # The largest Whisper. On a small card it runs on the CPU.
 _SMALL_CARD = 36 * _GIB
 _SPARE = _GIB  # vLLM's CUDA context, which it does not count, and fragmentation.
 

@@ -130,11 +130,17 @@ class VllmEngine(Engine):
             return [step async for step in steps][-1].cached_prompt_tokens
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        scored = list(request.scored_tokens) or None
+        scored, logprobs = list(request.scored_tokens) or None, self._logprobs(request.logprobs)
+        if request.only_scored:
+            logprobs = None
+        elif scored:  # Padded, for the same reason as in `_logprobs`.
+            scored = [*dict.fromkeys([*scored, *range(MAX_LOGPROBS)])]
+            scored = scored[: max(len(request.scored_tokens), MAX_LOGPROBS)]
+            logprobs = MAX_LOGPROBS if len(scored) == MAX_LOGPROBS else None
         sampling = SamplingParams(
             max_tokens=request.max_tokens,
             **vars(request.sampling),
-            logprobs=None if scored else self._logprobs(request.logprobs),
+            logprobs=logprobs,
             logprob_token_ids=scored,
             allowed_token_ids=scored if request.only_scored else None,
             flat_logprobs=True,
