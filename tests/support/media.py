@@ -1,5 +1,6 @@
 """Generated videos and images, and the plain decode that telecine's frames must equal."""
 
+import os
 from dataclasses import replace
 from fractions import Fraction
 
@@ -22,6 +23,10 @@ def pictures(count, width=192, height=160, seed=0):
 def clip(path, count=60, fps=10, seed=0, size=(192, 160), **encoding):
     encoding.setdefault("options", {"g": "15", "bf": "3", "sc_threshold": "0"})
     write_video(path, pictures(count, *size, seed), fps, **encoding)
+    if encoding.get("codec") == "libsvtav1":
+        # Run as root, it makes its caller a real-time thread. Servers started later would inherit
+        # that, and their polling loops would starve each other.
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
     return path
 
 
