@@ -228,7 +228,9 @@ ARCHITECTURES = {
         hf.Qwen3_5MoeConfig, **EXPERTS, shared_expert_intermediate_size=64
     ),
     "qwen3_vl": qwen3_vl,
-    "qwen3_vl_moe": lambda: qwen3_vl(hf.Qwen3VLMoeConfig, **EXPERTS),
+    "qwen3_vl_moe": lambda: qwen3_vl(
+        hf.Qwen3VLMoeConfig, **EXPERTS | {"moe_intermediate_size": 96}
+    ),
     "qwen2_5_vl": qwen2_5_vl,
     "internvl": internvl,
     "llava_onevision": llava_onevision,
@@ -256,11 +258,17 @@ def write_family(name, folder, change=lambda model: None):
         change(model)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
-    if config.model_type.startswith(("llava", "gemma3")):  # vLLM reads the published names only.
-        path = folder / "model.safetensors"
-        weights = {
-            re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name): weight
-            for name, weight in load(path.read_bytes()).items()
-        }
-        save_file(weights, path, {"format": "pt"})
+    _as_published(folder / "model.safetensors", config.model_type)
     return folder
+
+
+def _as_published(path, model_type):
+    """transformers reads either layout, but writes one that vLLM does not read."""
+    weights = {}
+    for name, weight in load(path.read_bytes()).items():
+        if model_type.startswith(("llava", "gemma3")):
+            name = re.sub(r"vision_tower\.(?!vision_model)", "vision_tower.vision_model.", name)
+        if model_type == "qwen3_vl_moe" and weight.shape[1:] in ((192, 128), (128, 96)):
+            weight = weight.transpose(1, 2).contiguous()
+        weights[name] = weight
+    save_file(weights, path, {"format": "pt"})
