@@ -171,9 +171,8 @@ OTHER_REAL_VIDEOS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "names", [SHORT_REAL_VIDEOS, pytest.param(OTHER_REAL_VIDEOS, marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize("names", [SHORT_REAL_VIDEOS, OTHER_REAL_VIDEOS])
 def test_real_videos(vllm_server, transformers_server, real_data, names):
     queries = {name: query(Video(real_data / "videos" / name), QUESTION) for name in names}
     for case in references(queries).values():

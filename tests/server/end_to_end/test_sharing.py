@@ -8,6 +8,7 @@ from tests.support.servers import serving
 from tests.support.tiny_model import REAL_MODEL
 
 
+@pytest.mark.full
 def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(tmp_path):
     video = Video(clip(tmp_path / "clip.mp4"), frames=6)
     things = "a cat", "a dog", "a car", "a tree", "water", "color"
