@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -85,13 +85,9 @@ class VllmEngine(Engine):
         prefix = _video_prefix(request)
         key, length = _name(prefix), len(prefix.token_ids)
         own = len(request.token_ids) - length + min(request.max_tokens, DEFAULT_MAX_TOKENS)
-        async with AsyncExitStack() as held:
-            with stopwatch.stage("wait"):
-                # Queries with no video share nothing, so none may go ahead as another's follower.
-                place = self._kv_cache.enter(
-                    key if length else object(), length, own + self._block_size
-                )
-                await held.enter_async_context(place)
+        # Queries with no video share nothing, so none may go ahead as another's follower.
+        place = self._kv_cache.enter(key if length else object(), length, own + self._block_size)
+        async with stopwatch.waiting_for(place), AsyncExitStack() as held:
             # With no other query since, nothing can have pushed the state out.
             if self._needs_priming and length and key != self._last_prefix:
                 self._last_prefix = b""
@@ -191,7 +187,7 @@ def _refusal(error: Exception) -> InvalidRequest:
 
 def _video_prefix(request: EngineRequest) -> EngineRequest:
     """What the questions on a video share: the prompt through the mark that closes the last."""
-    items: list[Item] = list(request.items)
+    items: Sequence[Item] = request.items
     end = max((item.end for item in items if item.is_video), default=-1) + 1
     if any(item.place.offset < end < item.end for item in items):
         end -= 1
