@@ -170,7 +170,7 @@ class AsyncClient:
     async def evaluate(
         self, queries: Iterable[Query], concurrency: int = 64
     ) -> AsyncGenerator[Result, None]:
-        """Yield each query's result as it finishes. Only losing the server raises."""
+        """Yield each query's result as it finishes. Losing the server, or a bad token, raises."""
         if concurrency < 1:
             raise ValueError(f"concurrency must be at least 1, not {concurrency}")
         running: set[asyncio.Task[Result]] = set()
