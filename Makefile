@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed-$(PLATFORM)
 SOURCES := $(CURDIR)/clients:$(CURDIR)/kernels:$(CURDIR)/proto:$(CURDIR)/server
 PROTO_OUT ?= proto
-EXTRAS := --extra dali --extra decord --extra metrics --extra ocr
+EXTRAS := --extra dali --extra decord --extra metrics --extra ocr --extra ray
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
 

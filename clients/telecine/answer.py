@@ -94,6 +94,7 @@ class ServerInfo:
     modalities: list[str] = field(default_factory=list)
     options: dict[str, str] = field(default_factory=dict)
     library_versions: dict[str, str] = field(default_factory=dict)
+    replicas: list[str] = field(default_factory=list)
 
     def difference(self, other: "ServerInfo") -> str | None:
         """The first field in which the two could answer differently."""

@@ -2,60 +2,45 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Iterator, Sequence
-from contextlib import aclosing, contextmanager
-from functools import partial
-from itertools import islice
+from contextlib import ExitStack, aclosing, contextmanager
+from functools import cache, partial
+from itertools import count, islice
 from typing import Self, TypeVar
 
 from telecine import wire
 from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
-from telecine.channel import Credentials, make_stub, open_channel
+from telecine.channel import Credentials
 from telecine.errors import RequestError
-from telecine.evaluation_stream import EvaluationStream
-from telecine.query import (
-    DEFAULT_SERVER,
-    Image,
-    LocalFile,
-    MediaId,
-    Message,
-    Part,
-    Query,
-    ServerPath,
-    Source,
-    Video,
-)
-from telecine.reconnection import Reconnection, ServerGone
-from telecine.uploads import Uploads
-from telecine_proto import pb
+from telecine.link import Link, Links
+from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Message, Part, Query, Source, Video
+from telecine.replicas import Replicas, home
 
 T = TypeVar("T")
 
-_MOST_RESENDS = 2  # Of an upload that the server has dropped to stay within its budget.
-_MOST_LOSSES = 3  # A request that keeps taking the server down is given up.
-
 
 class AsyncClient:
-    """A connection to one server. Make and use it within one event loop.
+    """A connection to one model, on one server or many. Make and use it within one event loop.
 
     A request that fails raises RequestError. Cancelling one frees its work on the server.
     """
 
     def __init__(
         self,
-        address: str = DEFAULT_SERVER,
+        address: str | Sequence[str] = DEFAULT_SERVER,
         credentials: Credentials | None = None,
         *,
         timeout: float | None = None,
         reconnect_seconds: float = 0,
     ) -> None:
-        """`timeout` is each call's deadline, but for `evaluate`. With `reconnect_seconds`, requests
-        that lose the server wait that long for it, and are sent again.
+        """`timeout` is each call's deadline, but for `evaluate`. A request that loses its server
+        goes to another replica. If none is left, it waits `reconnect_seconds` for one.
         """
-        self.address, credentials = address, credentials or Credentials()
-        self._channel = open_channel(address, credentials)
-        self._stub = make_stub(self._channel, credentials, timeout)
-        self._reconnection = Reconnection(address, reconnect_seconds, self.info)
-        self._uploads = Uploads(self._stub)
+        if not (addresses := [address] if isinstance(address, str) else address):
+            raise ValueError("give at least one address")
+        self.address = addresses[0]
+        self._links = Links(credentials or Credentials(), timeout)
+        self._replicas = Replicas(addresses, self._links.to, reconnect_seconds)
+        self._turns = count()
 
     async def __aenter__(self) -> Self:
         return self
@@ -64,46 +49,34 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        self._reconnection.close()
-        await self._channel.close()
+        self._replicas.close()
+        await self._links.aclose()
 
     async def info(self) -> ServerInfo:
-        with wire.calling(self.address):
-            return wire.decode_info(await self._stub.GetServerInfo(pb.GetServerInfoRequest()))
+        return await self._replicas.named[self.address].info()
 
     async def upload(self, file: LocalFile) -> MediaId:
         """Make sure that the server has the file. Queries do this for themselves."""
-        with wire.calling(self.address):
-            return await self._uploads.ensure(file, recheck=True)
+        media = await self._at_home([file], lambda link: link.upload(file))
+        if self._replicas.are_several:
+            self._links.uploaded[media] = file
+        return media
 
     async def plan(self, video: Video) -> FramePlan:
         """The frames that the model would see."""
-
-        async def send(media: wire.Media) -> FramePlan:
-            request = pb.PlanFramesRequest(video=wire.encode_video(video, media))
-            return wire.decode_plan((await self._stub.PlanFrames(request)).plan)
-
-        return await self._with_media([video.source], send)
+        return await self._at_home([video.source], lambda link: link.plan(video))
 
     async def preview(
         self, source: Source, frame_indices: Sequence[int], max_side: int = 192
     ) -> list[bytes]:
         """Up to 64 of a video's frames, as small JPEG files."""
-
-        async def send(media: wire.Media) -> list[bytes]:
-            request = wire.encode_preview(media[source], frame_indices, max_side)
-            return list((await self._stub.PreviewFrames(request)).pictures)
-
-        return await self._with_media([source], send)
+        return await self._at_home(
+            [source], lambda link: link.preview(source, frame_indices, max_side)
+        )
 
     async def transcribe(self, source: Source) -> Transcript:
         """What the server's speech model hears in a video, with times."""
-
-        async def send(media: wire.Media) -> Transcript:
-            request = pb.TranscribeRequest(media=media[source])
-            return wire.decode_transcript(await self._stub.Transcribe(request))
-
-        return await self._with_media([source], send)
+        return await self._at_home([source], lambda link: link.transcribe(source))
 
     async def ask(
         self, *parts: Part, choices: Sequence[str] = (), max_tokens: int | None = None
@@ -118,14 +91,7 @@ class AsyncClient:
 
     async def stream(self, query: Query) -> AsyncGenerator[str | Answer, None]:
         """Yield text as it is generated, and last the Answer."""
-
-        async def send(
-            media: wire.Media,
-        ) -> tuple[pb.GenerateResponse, AsyncGenerator[pb.GenerateResponse, None]]:
-            responses = self._responses(wire.encode_query(query, media))
-            return await anext(responses), responses
-
-        response, responses = await self._with_media(_sources(query), send)
+        response, responses = await self._at_home(query.sources, lambda link: link.begin(query))
         async with aclosing(responses):
             while not response.HasField("answer"):
                 yield response.text
@@ -133,39 +99,12 @@ class AsyncClient:
             await anext(responses, None)  # Lets the call end as a success, not as cancelled.
         yield wire.decode_answer(response.answer)
 
-    async def _responses(self, query: pb.Query) -> AsyncGenerator[pb.GenerateResponse, None]:
-        call = self._stub.Generate(pb.GenerateRequest(query=query))
-        try:
-            with wire.calling(self.address):
-                async for response in call:
-                    yield response
-        finally:
-            call.cancel()
-
     @contextmanager
     def batch(self) -> Iterator[Callable[[Query], Awaitable[Answer]]]:
-        """A function like `generate` whose concurrent calls share one evaluation stream."""
-
-        stream = EvaluationStream(self._stub, self.address)
-
-        async def send(query: pb.Query) -> Answer:
-            nonlocal stream
-            if (ended := stream).has_ended and self._reconnection.seconds:
-                await self._reconnection.wait()
-                if stream is ended:
-                    ended.close()
-                    stream = EvaluationStream(self._stub, self.address)
-            return await stream.answer(query)
-
-        async def answer(query: Query) -> Answer:
-            return await self._with_media(
-                _sources(query), lambda media: send(wire.encode_query(query, media))
-            )
-
-        try:
-            yield answer
-        finally:
-            stream.close()
+        """A function like `generate` whose concurrent calls share a stream to each replica."""
+        with ExitStack() as streams:
+            answerer = cache(lambda link: streams.enter_context(link.batch()))
+            yield lambda query: self._at_home(query.sources, lambda link: answerer(link)(query))
 
     async def evaluate(
         self, queries: Iterable[Query], concurrency: int = 64
@@ -191,43 +130,18 @@ class AsyncClient:
                     task.cancel()
                 await asyncio.gather(*running, return_exceptions=True)
 
-    async def _with_media(
-        self, sources: list[Source], send: Callable[[wire.Media], Awaitable[T]]
-    ) -> T:
-        await self._reconnection.meet()
-        has_files = not all(isinstance(source, MediaId | ServerPath) for source in sources)
-        recheck, losses, resends = False, 0, 0
+    async def _at_home(self, sources: list[Source], call: Callable[[Link], Awaitable[T]]) -> T:
+        """Calls the replica that the first file belongs to. Queries with none take turns."""
+        key, losses = await self._links.files.key(sources[0]) if sources else None, 0
         while True:
+            await self._replicas.ready()
+            names = list(self._replicas.live)
+            name = names[next(self._turns) % len(names)] if key is None else home(key, names)
             try:
-                with wire.calling(self.address):
-                    return await send({each: await self._media(each, recheck) for each in sources})
-            except ServerGone:
-                raise
+                return await call(self._replicas.live[name])
             except RequestError as error:
-                if (
-                    error.code == "UNAVAILABLE"
-                    and self._reconnection.seconds
-                    and losses < _MOST_LOSSES
-                ):
-                    losses += 1
-                    await self._reconnection.wait()
-                elif error.code == "NOT_FOUND" and has_files and resends < _MOST_RESENDS:
-                    resends += 1
-                else:
-                    raise
-                recheck = True
-
-    async def _media(self, source: Source, recheck: bool) -> pb.Media:
-        if isinstance(source, ServerPath):
-            return pb.Media(path=source.path)
-        if not isinstance(source, MediaId):
-            source = await self._uploads.ensure(source, recheck)
-        return pb.Media(id=source.id)
-
-
-def _sources(query: Query) -> list[Source]:
-    parts = (part for message in query.messages for part in message.parts)
-    return [part.source for part in parts if isinstance(part, Image | Video)]
+                self._replicas.survive(error, name, losses)
+                losses += 1
 
 
 async def _result(index: int, answer: Callable[[Query], Awaitable[Answer]], query: Query) -> Result:

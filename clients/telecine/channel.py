@@ -44,7 +44,8 @@ class Credentials:
     tls_key: str | Path | None = field(default_factory=_variable("TLS_KEY"))
 
 
-def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
+def open_channel(address: str, credentials: Credentials, named: str) -> grpc.aio.Channel:
+    """A replica's certificate is checked against the address that the user `named`."""
     if not address.startswith(TLS_SCHEME):
         return grpc.aio.insecure_channel(address, _OPTIONS)
     if bool(credentials.tls_cert) != bool(credentials.tls_key):
@@ -53,7 +54,8 @@ def open_channel(address: str, credentials: Credentials) -> grpc.aio.Channel:
     tls = grpc.ssl_channel_credentials(
         *(Path(each).read_bytes() if each else None for each in files)
     )
-    return grpc.aio.secure_channel(address.removeprefix(TLS_SCHEME), tls, _OPTIONS)
+    name = [("grpc.default_authority", named.removeprefix(TLS_SCHEME))] * (address != named)
+    return grpc.aio.secure_channel(address.removeprefix(TLS_SCHEME), tls, [*_OPTIONS, *name])
 
 
 def make_stub(

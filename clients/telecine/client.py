@@ -15,11 +15,11 @@ T = TypeVar("T")
 
 
 class Client:
-    """A connection to one server, which threads may share. The methods are AsyncClient's."""
+    """A connection to one model, which threads may share. The methods are AsyncClient's."""
 
     def __init__(
         self,
-        address: str = DEFAULT_SERVER,
+        address: str | Sequence[str] = DEFAULT_SERVER,
         credentials: Credentials | None = None,
         *,
         timeout: float | None = None,

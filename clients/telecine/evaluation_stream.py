@@ -15,7 +15,7 @@ class EvaluationStream:
         self._address = address
         self._ids = map(str, count())
         self._outbox = asyncio.Queue[pb.EvaluateRequest | None]()
-        self._waiting: dict[str, asyncio.Future[pb.EvaluateResponse]] = {}
+        self._waiting: dict[str, asyncio.Future[pb.EvaluateResponse | RequestError]] = {}
         self._call = stub.Evaluate(self._requests())
         self._reader = asyncio.create_task(self._read())
 
@@ -24,14 +24,14 @@ class EvaluationStream:
         arrival = self._waiting[request.id] = asyncio.get_running_loop().create_future()
         self._outbox.put_nowait(request)
         try:
-            await asyncio.wait([arrival, self._reader], return_when=asyncio.FIRST_COMPLETED)
+            response = await arrival
         finally:
             del self._waiting[request.id]
-        if not arrival.done():
-            raise self._reader.result()
-        if arrival.result().HasField("failure"):
-            raise wire.decode_failure(arrival.result().failure)
-        return wire.decode_answer(arrival.result().answer)
+        if isinstance(response, RequestError):
+            raise response
+        if response.HasField("failure"):
+            raise wire.decode_failure(response.failure)
+        return wire.decode_answer(response.answer)
 
     @property
     def has_ended(self) -> bool:
@@ -40,6 +40,8 @@ class EvaluationStream:
     def close(self) -> None:
         """Cancels the queries that are still unanswered."""
         self._outbox.put_nowait(None)
+        for arrival in self._waiting.values():
+            arrival.cancel()
         self._reader.cancel()
         self._call.cancel()
 
@@ -47,16 +49,17 @@ class EvaluationStream:
         while (request := await self._outbox.get()) is not None:
             yield request
 
-    async def _read(self) -> RequestError:
-        """Returns what ended the stream, which is no one query's fault."""
-        reason = f"the server at {self._address} ended the stream"
+    async def _read(self) -> None:
+        """Whatever ends the stream is no one query's fault."""
+        end = RequestError("UNAVAILABLE", f"the server at {self._address} ended the stream")
         try:
             with wire.calling(self._address):
                 async for response in self._call:
-                    if arrival := self._waiting.get(response.id):
+                    if (arrival := self._waiting.get(response.id)) and not arrival.done():
                         arrival.set_result(response)
         except RequestError as error:
-            if error.ends_run:
-                return error
-            reason = error.message
-        return RequestError("UNAVAILABLE", reason)
+            end = error if error.ends_run else RequestError(end.code, error.message)
+        finally:
+            for arrival in self._waiting.values():
+                if not arrival.done():
+                    arrival.set_result(end)

@@ -94,3 +94,9 @@ class Query:
     """Whether a model that can think does so first. None leaves it to the chat template."""
     template_options: Mapping[str, str | float | bool] = field(default_factory=dict)
     return_prompt_token_ids: bool = False
+
+    @property
+    def sources(self) -> list[Source]:
+        """Its images' and videos' files, in order."""
+        parts = (part for message in self.messages for part in message.parts)
+        return [part.source for part in parts if isinstance(part, Image | Video)]

@@ -23,6 +23,7 @@ from telecine_proto import pb
 Media = Mapping[Source, pb.Media]
 
 _MESSAGE_BYTES = 4 * 2**20 - 1024  # gRPC's limit, less room for the request around a query.
+_UNSET = vars(Query([]))  # The protocol's defaults are the same.
 _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 
 
@@ -49,7 +50,7 @@ def encode_query(query: Query, media: Media) -> pb.Query:
             ],
         )
     for name, value in vars(query).items():
-        if name != "messages":
+        if name != "messages" and not (type(value) is type(_UNSET[name]) and value == _UNSET[name]):
             with _refusing(name):
                 encoded.MergeFrom(pb.Query(**{name: value}))
     # Refused here, because gRPC would end the whole stream that the query travels on.
@@ -171,6 +172,7 @@ def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
         modalities=list(info.modalities),
         options=dict(sorted(info.options.items())),
         library_versions=dict(sorted(info.library_versions.items())),
+        replicas=list(info.replicas),
     )
 
 

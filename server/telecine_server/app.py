@@ -5,11 +5,15 @@ import logging
 import multiprocessing
 import os
 import signal
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
 
+from telecine_proto import pb
 from telecine_server.errors import Unavailable
 from telecine_server.rpc.access import Access
-from telecine_server.rpc.listeners import GrpcListener, serve_metrics
+from telecine_server.rpc.listeners import Address, GrpcListener, serve_metrics
 from telecine_server.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -17,8 +21,26 @@ log = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 1  # For calls to be told that the engine has stopped.
 
 
-def serve(settings: Settings) -> None:
-    """Serve until SIGINT or SIGTERM. Once ready, print the addresses on standard output."""
+class Ready(NamedTuple):
+    grpc: Address
+    metrics: Address
+    info: pb.GetServerInfoResponse
+
+    def __str__(self) -> str:
+        page = f"{'https' if self.metrics.has_tls else 'http'}://{self.metrics}/metrics"
+        return f"ready: grpc {'tls://' * self.grpc.has_tls}{self.grpc} metrics {page}"
+
+
+_print_now = partial(print, flush=True)
+
+
+def serve(settings: Settings, announce: Callable[[Ready], None] = _print_now) -> None:
+    """Serve until SIGINT or SIGTERM."""
+    prepare_process()
+    asyncio.run(_serve(settings, announce))
+
+
+def prepare_process() -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
     # Idle OpenMP threads would spin on the cores that the decoders and the engine need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -29,7 +51,13 @@ def serve(settings: Settings) -> None:
     package_log.setLevel(logging.INFO)
     for stop in signal.SIGINT, signal.SIGTERM:
         signal.signal(stop, _abandon_loading)
-    asyncio.run(_serve(settings))
+
+
+def stop_signal() -> asyncio.Event:
+    stopping = asyncio.Event()
+    for stop in signal.SIGINT, signal.SIGTERM:
+        asyncio.get_running_loop().add_signal_handler(stop, stopping.set)
+    return stopping
 
 
 def _abandon_loading(number: int, frame: object) -> None:
@@ -39,22 +67,17 @@ def _abandon_loading(number: int, frame: object) -> None:
     os._exit(128 + number)
 
 
-async def _serve(settings: Settings) -> None:
-    access = Access.read(
-        settings.token_file, settings.tls_cert, settings.tls_key, settings.tls_client_ca
-    )
+async def _serve(settings: Settings, announce: Callable[[Ready], None]) -> None:
+    access = Access.of(settings)
     listener = GrpcListener(settings.listen, access)
-    with serve_metrics(settings.metrics, access) as metrics_url:
+    with serve_metrics(settings.metrics, access) as page:
         log.info("loading %s", settings.model)
         from telecine_server.assembly import assemble  # Slow, and reads the environment.
 
         async with assemble(settings) as (service, engine):
-            stopping = asyncio.Event()
-            for stop in signal.SIGINT, signal.SIGTERM:
-                asyncio.get_running_loop().add_signal_handler(stop, stopping.set)
+            stopping = stop_signal()
             await listener.start(service)
-            scheme = "tls://" if access.key else ""
-            print(f"ready: grpc {scheme}{listener.address} metrics {metrics_url}", flush=True)
+            announce(Ready(listener.address, page, service.info))
             while engine.alive and not stopping.is_set():
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), 0.2)

@@ -50,7 +50,8 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
     # The pixel kernel takes a frame's planes. Without it, only NVDEC is worth having them for.
     planes = runs_kernels(device) if isinstance(family, TowerFamily) else None if on_gpu else False
     async with open_reader(settings.decoder, planes, on_gpu, settings.decode_timeout) as reader:
-        visuals, planner = Visuals(family, reader, cache), Planner(family, reader)
+        visuals = Visuals(family, reader, cache, settings.replicas_on_host)
+        planner = Planner(family, reader)
         with closing(start_engine(chosen_engine, family, settings, lora)) as engine:
             await engine.warm_up()
             prompter = Prompter(media, planner, PromptBuilder(family), engine.max_model_len)

@@ -46,3 +46,5 @@ UPLOADED_BYTES = Counter("telecine_uploaded_bytes_total", "Bytes of completed up
 GPU_MEMORY = Gauge(
     "telecine_gpu_memory_bytes", "Memory of the whole GPU, used or total. 0 without one.", ["kind"]
 )
+REPLICAS_READY = Gauge("telecine_replicas_ready", "Replicas that this address lists as ready.")
+REPLICA_RESTARTS = Counter("telecine_replica_restarts_total", "Replicas that died.")

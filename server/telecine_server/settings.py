@@ -34,3 +34,4 @@ class Settings:
     host_cache_bytes: int
     disk_cache_bytes: int
     upload_bytes: int
+    replicas_on_host: int = 1  # That share its memory.

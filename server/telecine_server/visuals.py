@@ -28,12 +28,14 @@ class Tokens(NamedTuple):
 
 
 class Visuals:
-    def __init__(self, family: Family, reader: MediaReader, cache: VisualCache) -> None:
+    def __init__(
+        self, family: Family, reader: MediaReader, cache: VisualCache, replicas_on_host: int
+    ) -> None:
         self._family, self._reader, self._cache = family, reader, cache
         self._maker = Encoder(family) if isinstance(family, TowerFamily) else FrameKeeper()
         self._decoding = Admission(limits.DECODING_AT_ONCE)
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._memory = Admission(round(host_bytes * limits.HELD_SHARE_OF_MEMORY))
+        self._memory = Admission(round(host_bytes * limits.HELD_SHARE_OF_MEMORY / replicas_on_host))
 
     def room_for(self, plans: Sequence[Plan]) -> AbstractAsyncContextManager[None]:
         """Waits until the host has memory for a query's tokens, beside those of other queries."""

@@ -8,8 +8,8 @@ from telecine.evals.benchmark import BENCHMARKS, Benchmark
 from telecine.evals.evaluation import evaluate
 from telecine.evals.findings import Findings, Measure, Outcome
 from telecine.evals.generation import Generation
+from telecine.evals.group import Group, Item
 from telecine.evals.models.model import Target
-from telecine.evals.runner import Group, Item
 from tests.support.evals import endpoint, figures
 
 SUMS = {"1+1": "2", "2+3": "5"}

@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from telecine import Answer, Receipt, TelecineError
+from telecine.evals.group import Group
 from telecine.evals.run_folder import Record, Sitting, open_run
-from telecine.evals.runner import Group, interleave
+from telecine.evals.runner import interleave
 from telecine.evals.throughput import measure
 
 # A line of answers.jsonl in format 1, which every later release must read.

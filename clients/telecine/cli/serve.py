@@ -2,7 +2,7 @@
 
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -57,6 +57,18 @@ def serve(
     metrics: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For Prometheus.")
     ] = "127.0.0.1:9400",
+    replicas: Annotated[
+        int, typer.Option(min=1, max=1024, help="Whole servers, each on its own GPUs. Needs Ray.")
+    ] = 1,
+    tensor_parallel: Annotated[int, typer.Option(min=1, help="GPUs for each replica.")] = 1,
+    ray_address: Annotated[
+        str | None,
+        typer.Option(metavar="HOST:PORT", help="A Ray cluster, or auto.", show_default="this host"),
+    ] = None,
+    replica_port: Annotated[
+        int | None,
+        typer.Option(min=1, max=63_000, help="The first of two for each.", show_default="any free"),
+    ] = None,
     token_file: Annotated[
         Path | None, _file("The bearer token, in place of TELECINE_TOKEN.")
     ] = None,
@@ -102,41 +114,47 @@ def serve(
 ) -> None:
     """Serve a model over gRPC."""
     named = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
-    vllm_options = {name: value for name, value in named.items() if value}
+    vllm_options: dict[str, Any] = {name: value for name, value in named.items() if value}
+    if tensor_parallel > 1:
+        vllm_options["tensor_parallel_size"] = tensor_parallel
     for name, value in named_values("--vllm-option", vllm_option).items():
         vllm_options[name.lstrip("-").replace("-", "_")] = value
     with using_server_package():
         from telecine_server import app
         from telecine_server.settings import Settings
 
-        app.serve(
-            Settings(
-                model=model,
-                speech_model=speech_model,
-                engine=engine.value,
-                sampler=sampler.value,
-                decoder=decoder,
-                dtype=dtype.value,
-                revision=revision,
-                lora=lora,
-                vllm_options=vllm_options,
-                video_options=named_values("--video-option", video_option),
-                image_options=named_values("--image-option", image_option),
-                max_model_len=max_model_len,
-                listen=listen,
-                metrics=metrics,
-                token_file=token_file,
-                tls_cert=tls_cert,
-                tls_key=tls_key,
-                tls_client_ca=tls_client_ca,
-                drain_seconds=drain_seconds,
-                decode_timeout=decode_timeout,
-                trust_remote_code=trust_remote_code,
-                cache_dir=cache_folder(cache_dir),
-                media_roots=media_root or [],
-                device_cache_bytes=round(device_cache_gb * 1e9),
-                host_cache_bytes=round(host_cache_gb * 1e9),
-                disk_cache_bytes=round(disk_cache_gb * 1e9),
-                upload_bytes=round(upload_gb * 1e9),
-            )
+        settings = Settings(
+            model=model,
+            speech_model=speech_model,
+            engine=engine.value,
+            sampler=sampler.value,
+            decoder=decoder,
+            dtype=dtype.value,
+            revision=revision,
+            lora=lora,
+            vllm_options=vllm_options,
+            video_options=named_values("--video-option", video_option),
+            image_options=named_values("--image-option", image_option),
+            max_model_len=max_model_len,
+            listen=listen,
+            metrics=metrics,
+            token_file=token_file,
+            tls_cert=tls_cert,
+            tls_key=tls_key,
+            tls_client_ca=tls_client_ca,
+            drain_seconds=drain_seconds,
+            decode_timeout=decode_timeout,
+            trust_remote_code=trust_remote_code,
+            cache_dir=cache_folder(cache_dir),
+            media_roots=media_root or [],
+            device_cache_bytes=round(device_cache_gb * 1e9),
+            host_cache_bytes=round(host_cache_gb * 1e9),
+            disk_cache_bytes=round(disk_cache_gb * 1e9),
+            upload_bytes=round(upload_gb * 1e9),
         )
+        if replicas > 1 or ray_address:
+            from telecine_server.fleet import supervisor
+
+            supervisor.serve(settings, supervisor.Fleet(replicas, ray_address, replica_port))
+        else:
+            app.serve(settings)

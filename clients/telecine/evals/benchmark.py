@@ -11,8 +11,8 @@ from telecine.evals.findings import Findings
 from telecine.evals.run_folder import Run, RunFolder
 
 if TYPE_CHECKING:
+    from telecine.evals.group import Group
     from telecine.evals.models.connection import Connection
-    from telecine.evals.runner import Group
 
 # By the "benchmark" setting: the module whose `findings(run)` reads such a run.
 BENCHMARKS = {

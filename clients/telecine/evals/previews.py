@@ -2,19 +2,19 @@
 
 import asyncio
 import sys
-from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
 from telecine.errors import RequestError, TelecineError
+from telecine.evals.dispatch import Dispatcher
 from telecine.evals.files import digest, read_json, write_text
+from telecine.evals.group import Group
 from telecine.evals.models.model import Model
 from telecine.evals.pictures import data_url, thumbnail
 from telecine.evals.progress import ProgressBar
 from telecine.evals.run_folder import Run
-from telecine.evals.runner import Group, first_error
 from telecine.query import Image
 
 _FRAME_SIDE, _IMAGE_SIDE = 192, 640
@@ -37,34 +37,33 @@ def _path(run: Run, group_id: str) -> Path:
 
 
 async def save_previews(
-    models: Sequence[Model], groups: Sequence[Group], run: Run, frames: int
+    dispatcher: Dispatcher, groups: Sequence[Group], run: Run, frames: int
 ) -> None:
     """For after the questions, so that it takes nothing from their throughput."""
     # Latest first, since a server that has dropped uploads still has those.
     order = {record.group: n for n, record in enumerate(run.history) if record.answer}
     wanted = (g for g in groups if g.shown and g.id in order and not _path(run, g.id).exists())
-    waiting = deque(sorted(wanted, key=lambda group: -order[group.id]))
+    waiting = sorted(wanted, key=lambda group: -order[group.id])
     if not (frames and waiting):
         return
     (run.path / "previews").mkdir(exist_ok=True)
     faults = []
 
-    async def lane(model: Model) -> None:
-        while waiting:
-            group = waiting.popleft()
-            try:
-                preview = await _make(model, group, run, order[group.id], frames)
-                write_text(_path(run, group.id), preview.model_dump_json())
-            except TelecineError as error:
-                faults.append(error)
-                if isinstance(error, RequestError) and error.ends_run:
-                    waiting.clear()
-            progress.advance()
+    async def save(group: Group, replica: str, model: Model) -> None:
+        try:
+            preview = await _make(model, group, run, order[group.id], frames)
+            write_text(_path(run, group.id), preview.model_dump_json())
+        except TelecineError as error:
+            if isinstance(error, RequestError) and error.ends_run:
+                raise
+            faults.append(error)
+        progress.advance()
 
-    with ProgressBar(0, len(waiting), "previews") as progress, first_error():
-        async with asyncio.TaskGroup() as lanes:
-            for model in [*models] * _AT_ONCE:
-                lanes.create_task(lane(model))
+    with ProgressBar(0, len(waiting), "previews") as progress:
+        try:
+            await dispatcher.run(waiting, save, _AT_ONCE, rebalances=False)
+        except RequestError as error:
+            faults.append(error)
     if faults:
         print(f"The report will lack some pictures: {faults[0]}", file=sys.stderr)
 

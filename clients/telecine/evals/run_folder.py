@@ -53,6 +53,7 @@ class Record(BaseModel):
     sitting: int
     elapsed_seconds: float
     prompt: str = ""  # Its text, with the middle of a long one left out.
+    replica: str = ""  # The one that answered, if there were several.
 
 
 class Sitting(BaseModel):

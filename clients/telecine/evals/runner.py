@@ -3,44 +3,21 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cache
 
 from telecine.errors import RequestError, TelecineError
-from telecine.evals.models.model import Answerer, Model
+from telecine.evals.dispatch import Dispatcher, first_error
+from telecine.evals.group import Group, Item
+from telecine.evals.models.model import Model
 from telecine.evals.progress import ProgressBar
 from telecine.evals.run_folder import Record, RunFolder, RunStopped
 from telecine.evals.sitting import SittingClock
-from telecine.query import Image, Query, Video
+from telecine.query import Query
 
 _KEPT_PROMPT_CHARACTERS = 2000
-
-
-@dataclass(frozen=True)
-class Item:
-    id: str
-    # May ask the model for a frame plan. A TelecineError fails this item alone.
-    make_query: Callable[[Model], Awaitable[Query]]
-
-    @classmethod
-    def asking(cls, item_id: str, build: Callable[[], Query]) -> "Item":
-        """For a query that needs nothing from the model."""
-
-        async def make_query(model: Model) -> Query:
-            return build()
-
-        return cls(item_id, make_query)
-
-
-@dataclass(frozen=True)
-class Group:
-    """The questions on one video or image. They go together, to share its encode and prefill."""
-
-    id: str
-    size_bytes: int
-    items: Sequence[Item]
-    shown: Image | Video | None = None  # What the report shows beside them.
 
 
 def interleave(groups: Sequence[Group]) -> list[Group]:
@@ -62,27 +39,27 @@ def unanswered(groups: Sequence[Group], folder: RunFolder) -> list[Group]:
 
 
 async def run(
-    models: Sequence[Model],
+    dispatcher: Dispatcher,
     groups: Sequence[Group],
     folder: RunFolder,
     groups_at_once: int,
     label: str = "questions",
 ) -> None:
     """Record a result for every item that the folder has no answer to."""
-    if not (waiting := deque(interleave(unanswered(groups, folder)))):
+    if not (waiting := interleave(unanswered(groups, folder))):
         return
 
-    async def ask(model: Model, answer: Answerer, group: Group, item: Item) -> None:
+    async def ask(replica: str, model: Model, group: Group, item: Item) -> None:
         asked, prompt, outcome, failure = time.perf_counter(), "", None, None
         try:
             query = await item.make_query(model)
             prompt = _prompt_text(query)
-            outcome = await answer(query)
+            outcome = await answerer(model)(query)
         except RunStopped:
             raise
         except TelecineError as error:
             if isinstance(error, RequestError) and error.ends_run:
-                raise RunStopped(f"{error}. Run the same command again to resume") from error
+                raise
             failure = str(error)
         record = Record(
             id=item.id,
@@ -93,39 +70,29 @@ async def run(
             sitting=clock.number,
             elapsed_seconds=clock.elapsed,
             prompt=prompt,
+            replica=replica if dispatcher.replicas.are_several else "",
         )
         folder.add(record)
+        recorded.add(item.id)
         progress.advance()
 
-    async def lane(model: Model, answer: Answerer) -> None:
-        while waiting:
-            group = waiting.popleft()
+    async def ask_all(group: Group, replica: str, model: Model) -> None:
+        with first_error():
             async with asyncio.TaskGroup() as questions:
                 for item in group.items:
-                    questions.create_task(ask(model, answer, group, item))
+                    if item.id not in recorded:
+                        questions.create_task(ask(replica, model, group, item))
 
+    recorded: set[str] = set()
     total = sum(len(group.items) for group in groups)
     done = total - sum(len(group.items) for group in waiting)
-    with ExitStack() as stack:
-        progress = stack.enter_context(ProgressBar(done, total, label))
-        answerers = [(model, stack.enter_context(model.batch())) for model in models]
-        async with SittingClock(folder, models, groups_at_once) as clock:
-            with first_error():
-                async with asyncio.TaskGroup() as lanes:
-                    for model, answer in answerers * groups_at_once:
-                        lanes.create_task(lane(model, answer))
-
-
-@contextmanager
-def first_error() -> Iterator[None]:
-    """Of the errors that task groups gather, the user needs only the first."""
-    try:
-        yield
-    except* (TelecineError, OSError) as errors:
-        error: BaseException = errors
-        while isinstance(error, BaseExceptionGroup):
-            error = error.exceptions[0]
-        raise error from None
+    with ProgressBar(done, total, label) as progress, ExitStack() as streams:
+        answerer = cache(lambda model: streams.enter_context(model.batch()))
+        async with SittingClock(folder, dispatcher.replicas, groups_at_once) as clock:
+            try:
+                await dispatcher.run(waiting, ask_all, groups_at_once)
+            except RequestError as error:
+                raise RunStopped(f"{error}. Run the same command again to resume") from error
 
 
 def _prompt_text(query: Query) -> str:

@@ -4,15 +4,15 @@ import asyncio
 import os
 import platform
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Self
 
-from telecine.errors import TelecineError
+from telecine.answer import ServerInfo
 from telecine.evals.models.model import Model
 from telecine.evals.run_folder import RunFolder, Sitting
+from telecine.replicas import Replicas
 
 _NOTE_EVERY_SECONDS = 1
 
@@ -24,8 +24,8 @@ class SittingClock:
     one finds them cached, so without that time the run would seem faster than it was.
     """
 
-    def __init__(self, folder: RunFolder, models: Sequence[Model], groups_at_once: int) -> None:
-        self._folder, self._models, self.number = folder, models, folder.next_sitting()
+    def __init__(self, folder: RunFolder, replicas: Replicas[Model], groups_at_once: int) -> None:
+        self._folder, self._replicas, self.number = folder, replicas, folder.next_sitting()
         self._sitting = Sitting(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             seconds=0,
@@ -54,12 +54,14 @@ class SittingClock:
         self._note()
         if not kind:
             # An endpoint names the model's revision only in its answers.
-            with suppress(TelecineError):
-                await self._describe_servers()
+            await self._describe_servers()
             self._folder.note_sitting(self.number, self._sitting)
 
     async def _describe_servers(self) -> None:
-        self._sitting.servers = [await model.info() for model in self._models]
+        asking = (model.info() for model in self._replicas.live.values())
+        infos = await asyncio.gather(*asking, return_exceptions=True)
+        found = [info for info in infos if isinstance(info, ServerInfo)]
+        self._sitting.servers = max(found, self._sitting.servers, key=len)  # Lost ones count too.
 
     async def _tick(self) -> None:
         while True:

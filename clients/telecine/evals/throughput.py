@@ -5,7 +5,18 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from telecine.answer import Receipt
 from telecine.evals.run_folder import Record, Sitting
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one replica did."""
+
+    questions: int
+    groups: int  # Videos or images.
+    encoded: int  # Those of them that missed its cache.
+    prompt_tokens: int
 
 
 @dataclass(frozen=True)
@@ -22,6 +33,7 @@ class Throughput:
     cached_prompt_tokens: int
     stage_seconds: dict[str, float]
     cache_state: str  # "cold", "warm" or "partly warm", or "not known" where nothing says.
+    replicas: dict[str, Share]  # Empty where there was one.
 
 
 def measure(history: Sequence[Record], timed: Mapping[int, Sitting] | None = None) -> Throughput:
@@ -67,7 +79,24 @@ def measure(history: Sequence[Record], timed: Mapping[int, Sitting] | None = Non
         cached_prompt_tokens=sum(receipt.cached_prompt_tokens for _, receipt in answered),
         stage_seconds=dict(sorted(stages.items(), key=lambda stage: -stage[1])),
         cache_state=_cache_state(list(encoded.values())),
+        replicas=_shares([(record, receipt) for record, receipt in answered if record.replica]),
     )
+
+
+def _shares(answered: Sequence[tuple[Record, Receipt]]) -> dict[str, Share]:
+    by_replica = defaultdict[str, list[tuple[str, Receipt]]](list)
+    for record, receipt in answered:
+        by_replica[record.replica].append((record.group, receipt))
+    return {
+        name: Share(
+            questions=len(own),
+            groups=len({group for group, _ in own}),
+            encoded=len({g for g, r in own if any(m.visual_cache == "miss" for m in r.media)}),
+            prompt_tokens=sum(receipt.prompt_tokens for _, receipt in own),
+        )
+        # Shorter names first, so that replica 10 follows replica 9.
+        for name, own in sorted(by_replica.items(), key=lambda pair: (len(pair[0]), pair[0]))
+    }
 
 
 def _cache_state(encoded: Sequence[bool]) -> str:

@@ -3,24 +3,26 @@
 import asyncio
 import os
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
 from telecine_proto import pb
 from telecine_server.errors import Forbidden, InvalidRequest, NotFound, ServerError
+from telecine_server.limits import MAX_LOCATED
 from telecine_server.media.file import MediaFile, Signature, hash_file
 from telecine_server.media.uploads import Uploads
 from telecine_server.single_flight import Memo
 from telecine_server.storage.folder import Folder
 
 _REMEMBERED_HASHES = 100_000
+_MEDIA_ID = re.compile("[0-9a-f]{64}")
 
 
 class MediaStore:
     def __init__(self, uploads: Folder, roots: list[Path]) -> None:
         self._uploads = Uploads(uploads)
-        self.upload = self._uploads.receive
+        self.upload, self._stored = self._uploads.receive, uploads.among
         self._roots = [root.resolve() for root in roots]
         self._hashes = Memo[str](_REMEMBERED_HASHES)
         self._in_place = Memo[MediaFile](_REMEMBERED_HASHES)
@@ -34,6 +36,13 @@ class MediaStore:
             return True
         self._uploads.check_size(size)
         return False
+
+    async def among(self, media_ids: Sequence[str]) -> list[str]:
+        """Those that this server has been given. No file is read."""
+        if len(media_ids) > MAX_LOCATED:
+            raise InvalidRequest(f"{len(media_ids)} media ids are over the limit of {MAX_LOCATED}")
+        stored = await asyncio.to_thread(self._stored, filter(_MEDIA_ID.fullmatch, media_ids))
+        return [each for each in media_ids if each in stored or self._in_place.peek(each)]
 
     @asynccontextmanager
     async def open(self, media: pb.Media) -> AsyncIterator[MediaFile]:
@@ -50,7 +59,7 @@ class MediaStore:
                 raise InvalidRequest("an image or video has neither a media id nor a path")
 
     async def _find(self, media_id: str) -> MediaFile | None:
-        if not re.fullmatch("[0-9a-f]{64}", media_id):
+        if not _MEDIA_ID.fullmatch(media_id):
             raise NotFound(
                 f"unknown media id {media_id[:80]!r}: an id is 64 lower-case hexadecimal digits"
             )

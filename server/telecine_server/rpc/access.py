@@ -16,6 +16,7 @@ import grpc
 from telecine_server import metrics
 from telecine_server.errors import CannotStart
 from telecine_server.rpc.status import Context
+from telecine_server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -32,17 +33,12 @@ class Access:
     client_ca: Path | None
 
     @classmethod
-    def read(
-        cls,
-        token_file: Path | None,
-        certificate: Path | None,
-        key: Path | None,
-        client_ca: Path | None,
-    ) -> "Access":
+    def of(cls, settings: Settings) -> "Access":
+        certificate, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
         # Taken out of the environment, so that the decoders and the engine never have it.
         token = os.environ.pop(TOKEN_VARIABLE, "").strip() or None
-        if token_file:
-            token = token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
+        if file := settings.token_file:
+            token = file.read_text(encoding="utf-8-sig", errors="replace").strip()
         if token is not None and not re.fullmatch(f"[!-~]{{{_SHORTEST_TOKEN},}}", token):
             raise CannotStart(
                 f"the token must be {_SHORTEST_TOKEN} or more ASCII characters, with no spaces"

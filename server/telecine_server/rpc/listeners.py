@@ -1,12 +1,15 @@
 """The two ports: gRPC, with health and reflection, and Prometheus over HTTP."""
 
+import json
+import re
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from http import HTTPStatus
 from http.server import ThreadingHTTPServer
-from typing import Any
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -30,6 +33,15 @@ _OPTIONS = [
 ]
 
 
+class Address(NamedTuple):
+    host: str
+    port: int
+    has_tls: bool
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
 class GrpcListener:
     """Takes its port at once, so that a clash shows before the model is loaded."""
 
@@ -48,7 +60,7 @@ class GrpcListener:
                 port = self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise CannotStart(f"cannot listen on {address}: in use, or not this host's") from error
-        self.address = f"{host}:{port}"
+        self.address = Address(host, port, bool(credentials))
 
     async def start(self, service: rpc.InferenceServiceServicer) -> None:
         rpc.add_InferenceServiceServicer_to_server(service, self._server)
@@ -63,9 +75,18 @@ class GrpcListener:
         await self._server.stop(drain_seconds)
 
 
+def metrics_address(host: str, port: int, access: Access) -> Address:
+    return Address(host, port, bool(access.key) and not is_loopback(host))
+
+
 @contextmanager
-def serve_metrics(address: str, access: Access) -> Iterator[str]:
-    """Yields the page's URL. Beyond loopback it takes the token and TLS, as gRPC does."""
+def serve_metrics(
+    address: str, access: Access, targets: Callable[[str], object] | None = None
+) -> Iterator[Address]:
+    """Beyond loopback it takes the token and TLS, as gRPC does.
+
+    `targets` gives the page at /targets, from the host name that it was asked for by.
+    """
     host, port = _split("--metrics", address, access)
     is_guarded = not is_loopback(host)
     tls = access.tls_context() if is_guarded else None
@@ -76,6 +97,12 @@ def serve_metrics(address: str, access: Access) -> Iterator[str]:
         def do_GET(self) -> None:
             if is_guarded and not access.accepts(self.headers.get("Authorization", "")):
                 self.send_error(HTTPStatus.UNAUTHORIZED)
+            elif targets and urlsplit(self.path).path == "/targets":
+                asked = re.sub(r":\d+$", "", self.headers.get("Host", host))
+                self.send_response(HTTPStatus.OK)
+                self.send_header("Content-Type", "application/json")
+                self.end_headers()
+                self.wfile.write(json.dumps(targets(asked)).encode())
             else:
                 super().do_GET()
 
@@ -93,7 +120,7 @@ def serve_metrics(address: str, access: Access) -> Iterator[str]:
         server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
     threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
     try:
-        yield f"{'https' if tls else 'http'}://{host}:{server.server_port}/metrics"
+        yield metrics_address(host, server.server_port, access)
     finally:
         server.shutdown()
         server.server_close()

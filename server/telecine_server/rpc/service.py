@@ -26,14 +26,14 @@ class Service(rpc.InferenceServiceServicer):
         transcripts: Transcripts,
         thumbnails: Thumbnails,
     ) -> None:
-        self._info, self._media, self._pipeline = info, media, pipeline
+        self.info, self._media, self._pipeline = info, media, pipeline
         self._transcripts, self._thumbnails = transcripts, thumbnails
 
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Context
     ) -> pb.GetServerInfoResponse:
         async with call("GetServerInfo", context):
-            return self._info
+            return self.info
 
     async def FindMedia(
         self, request: pb.FindMediaRequest, context: Context
@@ -41,6 +41,12 @@ class Service(rpc.InferenceServiceServicer):
         async with call("FindMedia", context):
             found = await self._media.has(request.media_id, request.path, request.size)
             return pb.FindMediaResponse(found=found)
+
+    async def LocateMedia(
+        self, request: pb.LocateMediaRequest, context: Context
+    ) -> pb.LocateMediaResponse:
+        async with call("LocateMedia", context):
+            return pb.LocateMediaResponse(media_ids=await self._media.among(request.media_ids))
 
     async def UploadMedia(
         self, request_iterator: AsyncIterator[pb.UploadMediaRequest], context: Context

@@ -4,7 +4,7 @@ import fcntl
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -73,6 +73,10 @@ class Folder:
             return None
         self.budget.touch(name)
         return path
+
+    def among(self, names: Iterable[str]) -> set[str]:
+        """Those that are here, without counting as used."""
+        return {name for name in names if (self._path / name).exists()}
 
     @contextmanager
     def draft(self) -> Iterator[Path]:

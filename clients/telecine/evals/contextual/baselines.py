@@ -7,9 +7,9 @@ from pathlib import Path
 from telecine.errors import TelecineError
 from telecine.evals.contextual import ocr
 from telecine.evals.generation import Generation
+from telecine.evals.group import Group, Item
 from telecine.evals.models.connection import Connection
 from telecine.evals.run_folder import Run, RunFolder
-from telecine.evals.runner import Group, Item
 from telecine.evals.templates import fill
 from telecine.query import Image, Message
 

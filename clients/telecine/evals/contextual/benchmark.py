@@ -18,10 +18,10 @@ from telecine.evals.contextual.examples import pick_examples
 from telecine.evals.display import plain
 from telecine.evals.files import digest
 from telecine.evals.generation import Generation
+from telecine.evals.group import Group, Item
 from telecine.evals.models.connection import Connection, connect
 from telecine.evals.models.model import Target
 from telecine.evals.run_folder import RunFolder
-from telecine.evals.runner import Group, Item
 from telecine.query import Image, Message, Query
 
 MAX_TOKENS = 300

@@ -13,10 +13,10 @@ from telecine.evals.contextual import verdicts
 from telecine.evals.contextual.dataset import Saved
 from telecine.evals.files import digest, read_json, write_json
 from telecine.evals.generation import Generation
+from telecine.evals.group import Group, Item
 from telecine.evals.models.connection import Connection
 from telecine.evals.models.model import Target
 from telecine.evals.run_folder import Run, RunFolder
-from telecine.evals.runner import Group, Item
 from telecine.evals.templates import fill
 from telecine.query import Image, Message, Query
 

@@ -1,29 +1,33 @@
 """Connects to a model wherever it is served, and runs questions on it."""
 
 from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractContextManager, AsyncExitStack, asynccontextmanager
+from contextlib import AbstractContextManager, AsyncExitStack, aclosing, asynccontextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from telecine.answer import ServerInfo
-from telecine.async_client import AsyncClient
+from telecine.channel import Credentials
 from telecine.errors import TelecineError
 from telecine.evals import runner
+from telecine.evals.dispatch import Dispatcher
+from telecine.evals.group import Group
 from telecine.evals.models.model import Model, Target, is_url
 from telecine.evals.run_folder import RunFolder, open_run
+from telecine.link import Links
+from telecine.replicas import Replicas
 
 
 @dataclass(frozen=True)
 class Connection:
     target: Target
-    models: Sequence[Model]
+    dispatcher: Dispatcher
     info: ServerInfo
     held: AsyncExitStack  # For whatever else should stay open as long as this does.
 
     @property
     def is_endpoint(self) -> bool:
-        return is_url(self.models[0].address)
+        return is_url(self.target.addresses[0])
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -40,8 +44,8 @@ class Connection:
     ) -> AbstractContextManager[RunFolder]:
         return open_run(path, settings | self.settings, {"server": asdict(self.info), **context})
 
-    async def run(self, groups: Sequence[runner.Group], folder: RunFolder, label: str) -> None:
-        await runner.run(self.models, groups, folder, self.target.at_once, label)
+    async def run(self, groups: Sequence[Group], folder: RunFolder, label: str) -> None:
+        await runner.run(self.dispatcher, groups, folder, self.target.at_once, label)
 
 
 @asynccontextmanager
@@ -54,23 +58,20 @@ async def connect(target: Target) -> AsyncIterator[Connection]:
             f"such as http://HOST:PORT/v1, and {target.addresses[0]} is not one"
         )
     async with AsyncExitStack() as stack:
-        models: list[Model] = []
-        for address in target.addresses:
-            if is_url(address):
-                from telecine.evals.models.endpoint import open_endpoint
+        links = await stack.enter_async_context(aclosing(Links(Credentials())))
+        endpoints: dict[str, Model] = {}
+        for url in filter(is_url, dict.fromkeys(target.addresses)):
+            from telecine.evals.models.endpoint import open_endpoint
 
-                models.append(await stack.enter_async_context(open_endpoint(address, target)))
-            else:
-                client = AsyncClient(address, reconnect_seconds=target.reconnect_seconds)
-                models.append(await stack.enter_async_context(client))
-        yield Connection(target, models, await _common_info(models), stack)
-
-
-async def _common_info(models: Sequence[Model]) -> ServerInfo:
-    first, *others = [await model.info() for model in models]
-    for model, other in zip(models[1:], others, strict=True):
-        name = first.difference(other)
-        if name or first.max_model_len != other.max_model_len:
-            name = name or "max_model_len"
-            raise TelecineError(f"{model.address} and {models[0].address} differ in {name}")
-    return first
+            endpoints[url] = await stack.enter_async_context(open_endpoint(url, target))
+        # An endpoint is given up only after its own retries, and is not waited for again.
+        replicas = Replicas[Model](
+            target.addresses,
+            lambda address, named: endpoints.get(address) or links.to(address, named),
+            patience=0 if endpoints else target.reconnect_seconds,
+            can_return=not endpoints,
+        )
+        stack.callback(replicas.close)
+        await replicas.ready()
+        dispatcher = Dispatcher(replicas, None if endpoints else links.files)
+        yield Connection(target, dispatcher, replicas.info, stack)

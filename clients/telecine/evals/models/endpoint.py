@@ -110,7 +110,7 @@ class Endpoint:
         return (await self._frames.read(video)).plan
 
     async def preview(
-        self, source: Source, frame_indices: Sequence[int], max_side: int = 192
+        self, source: Source, frame_indices: Sequence[int], max_side: int
     ) -> list[bytes]:
         return await self._frames.preview(source, frame_indices, max_side)
 

@@ -1,6 +1,6 @@
 """What a benchmark needs of a model, and how a user names one."""
 
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -11,8 +11,8 @@ from telecine.query import Query, Source, Video
 Answerer = Callable[[Query], Awaitable[Answer]]
 
 
-class Model(Protocol):
-    """The part of AsyncClient that an Endpoint also has."""
+class Model(Hashable, Protocol):
+    """One replica: the part of a Link that an Endpoint also has."""
 
     address: str
 
@@ -21,7 +21,7 @@ class Model(Protocol):
     async def plan(self, video: Video) -> FramePlan: ...
 
     async def preview(
-        self, source: Source, frame_indices: Sequence[int], max_side: int = ...
+        self, source: Source, frame_indices: Sequence[int], max_side: int
     ) -> list[bytes]: ...
 
     def batch(self) -> AbstractContextManager[Answerer]: ...

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import astuple
 from typing import Any
 
 from telecine.evals.findings import Findings, Table, spoken
@@ -27,6 +28,15 @@ def throughput_table(speed: Throughput) -> Table:
     return Table("Throughput", ["", ""], rows)
 
 
+def replica_table(speed: Throughput) -> Table | None:
+    rows = [
+        (name, f"{each.questions / speed.questions:.0%}", *map(str, astuple(each)))
+        for name, each in speed.replicas.items()
+    ]
+    columns = ["", "Share", "Answers", "Videos or images", "Cache misses", "Prompt tokens"]
+    return Table("Replicas", columns, rows) if rows else None
+
+
 def stage_table(speed: Throughput) -> Table:
     rows = [(stage, f"{seconds:.2f}") for stage, seconds in speed.stage_seconds.items()]
     caption = "Stages overlap, so their seconds exceed the run's."
@@ -36,7 +46,8 @@ def stage_table(speed: Throughput) -> Table:
 def provenance_table(run: Run, findings: Findings) -> Table:
     facts = [("data", run.about.data), *_seen(run), *{**run.settings, **findings.settings}.items()]
     if run.about.server:
-        facts += [(f"server {name}", value) for name, value in vars(run.about.server).items()]
+        server = vars(run.about.server) | {"replicas": len(run.about.server.replicas) or None}
+        facts += [(f"server {name}", value) for name, value in server.items()]
     for number, sitting in run.sittings.items():
         servers = [
             " ".join(filter(None, (each.engine, each.device, each.version, each.model_revision)))

@@ -19,6 +19,7 @@ class Report:
     overview: Table
     scores: list[Table]
     throughput: Table
+    replicas: Table | None
     stages: Table
     provenance: Table
 
@@ -33,6 +34,7 @@ class Report:
             accuracy.overview(findings),
             [*accuracy.breakdowns(findings), *findings.tables],
             conduct.throughput_table(speed),
+            conduct.replica_table(speed),
             conduct.stage_table(speed),
             conduct.provenance_table(run, findings),
         )
@@ -45,4 +47,5 @@ class Report:
 
     @property
     def tables(self) -> list[Table]:
-        return [self.overview, *self.scores, self.throughput, self.stages, self.provenance]
+        speed = filter(None, (self.throughput, self.replicas, self.stages))
+        return [self.overview, *self.scores, *speed, self.provenance]

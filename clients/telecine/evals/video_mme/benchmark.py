@@ -12,14 +12,14 @@ from blake3 import blake3
 
 from telecine.answer import Transcript
 from telecine.async_client import AsyncClient
-from telecine.errors import TelecineError
+from telecine.errors import RequestError, TelecineError
 from telecine.evals.benchmark import Benchmark
 from telecine.evals.generation import Generation
+from telecine.evals.group import Group, Item
 from telecine.evals.models.connection import Connection
 from telecine.evals.models.model import Model
 from telecine.evals.progress import ProgressBar
-from telecine.evals.run_folder import RunFolder
-from telecine.evals.runner import Group, Item
+from telecine.evals.run_folder import RunFolder, RunStopped
 from telecine.evals.templates import fill
 from telecine.evals.video_mme import prompt, subtitles
 from telecine.evals.video_mme.conditions import TRANSCRIPT, WITH, conditions_of, item_id, turns_of
@@ -28,6 +28,7 @@ from telecine.evals.video_mme.entries import Dataset, Entry, Selection
 from telecine.evals.video_mme.extraction import LETTERS
 from telecine.evals.video_mme.own_questions import read_own_questions
 from telecine.evals.video_mme.results import Question, write_results
+from telecine.link import Link
 from telecine.query import Message, Query, Sampling, Source, Video
 
 MAX_TOKENS = 16
@@ -118,22 +119,33 @@ class VideoMME(Benchmark):
     async def send_ahead(self, connection: Connection) -> None:
         """Uploads, indexes and transcripts serve every run of a sweep, and would slow the first."""
 
-        async def send(model: Model) -> None:
-            for video in filter(None, map(self._video, self._entries)):
-                with suppress(TelecineError):  # The run itself will report it.
-                    if not connection.is_endpoint:
-                        await model.plan(video)
-                    if self._options.transcript:
-                        await self._transcribe(video.source, model)
-                progress.advance()
+        async def send(group: Group, replica: str, model: Model) -> None:
+            video = group.shown
+            assert isinstance(video, Video)
+            with suppress(TelecineError):  # The run itself will report it.
+                if not connection.is_endpoint:
+                    await model.plan(video)
+                if self._options.transcript:
+                    await self._transcribe(video.source, model)
+            progress.advance()
 
-        with ProgressBar(0, len(self._entries) * len(connection.models), "videos") as progress:
-            await asyncio.gather(*map(send, connection.models))
+        groups = [
+            Group(entry.video.video_id, entry.size_bytes, [], video)
+            for entry in self._entries
+            if (video := self._video(entry))
+        ]
+        with ProgressBar(0, len(groups), "videos") as progress:
+            await connection.dispatcher.run(groups, send, at_once=1)
 
     async def _transcribe(self, source: Source, model: Model) -> Transcript:
-        listener = self._listener or model
-        assert isinstance(listener, AsyncClient)
-        return await listener.transcribe(source)
+        if not self._listener:
+            assert isinstance(model, Link)
+            return await model.transcribe(source)
+        try:
+            return await self._listener.transcribe(source)
+        except RequestError as error:
+            # Otherwise the replica that was asking would be taken for lost.
+            raise RunStopped(f"--speech-server: {error}") if error.ends_run else error from None
 
     def _video(self, entry: Entry) -> Video | None:
         if self._options.blind or not entry.file:

@@ -696,6 +696,7 @@ class GetServerInfoResponse(_message.Message):
     MODALITIES_FIELD_NUMBER: _builtins.int
     OPTIONS_FIELD_NUMBER: _builtins.int
     LIBRARY_VERSIONS_FIELD_NUMBER: _builtins.int
+    REPLICAS_FIELD_NUMBER: _builtins.int
     version: _builtins.str
     """The version of telecine."""
     model: _builtins.str
@@ -732,6 +733,12 @@ class GetServerInfoResponse(_message.Message):
     def library_versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """The versions of the libraries that run the model, by name."""
 
+    @_builtins.property
+    def replicas(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Empty for a single server. Otherwise every other call goes to one of these, each as HOST:PORT.
+        With no HOST it is on the host that was asked, and it is empty while its replica restarts.
+        """
+
     def __init__(
         self,
         *,
@@ -748,10 +755,11 @@ class GetServerInfoResponse(_message.Message):
         modalities: _abc.Iterable[_builtins.str] | None = ...,
         options: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         library_versions: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        replicas: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoders", b"decoders", "device", b"device", "dtype", b"dtype", "engine", b"engine", "library_versions", b"library_versions", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "model_digest", b"model_digest", "model_revision", b"model_revision", "options", b"options", "version", b"version", "vision_dtype", b"vision_dtype"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decoders", b"decoders", "device", b"device", "dtype", b"dtype", "engine", b"engine", "library_versions", b"library_versions", "max_model_len", b"max_model_len", "modalities", b"modalities", "model", b"model", "model_digest", b"model_digest", "model_revision", b"model_revision", "options", b"options", "replicas", b"replicas", "version", b"version", "vision_dtype", b"vision_dtype"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -809,6 +817,54 @@ class FindMediaResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___FindMediaResponse: _TypeAlias = FindMediaResponse  # noqa: Y015
+
+@_typing.final
+class LocateMediaRequest(_message.Message):
+    """Names files by their content."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIA_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def media_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Up to 4,096."""
+
+    def __init__(
+        self,
+        *,
+        media_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["media_ids", b"media_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LocateMediaRequest: _TypeAlias = LocateMediaRequest  # noqa: Y015
+
+@_typing.final
+class LocateMediaResponse(_message.Message):
+    """A hint, since no file is read to check it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEDIA_IDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def media_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Those that were uploaded, or read under a media root since the server started."""
+
+    def __init__(
+        self,
+        *,
+        media_ids: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["media_ids", b"media_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LocateMediaResponse: _TypeAlias = LocateMediaResponse  # noqa: Y015
 
 @_typing.final
 class UploadMediaRequest(_message.Message):

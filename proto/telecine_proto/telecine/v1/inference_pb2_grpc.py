@@ -45,6 +45,11 @@ class InferenceServiceStub(object):
                 request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.FindMediaRequest.SerializeToString,
                 response_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.FindMediaResponse.FromString,
                 _registered_method=True)
+        self.LocateMedia = channel.unary_unary(
+                '/telecine.v1.InferenceService/LocateMedia',
+                request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.LocateMediaRequest.SerializeToString,
+                response_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.LocateMediaResponse.FromString,
+                _registered_method=True)
         self.UploadMedia = channel.stream_unary(
                 '/telecine.v1.InferenceService/UploadMedia',
                 request_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.UploadMediaRequest.SerializeToString,
@@ -90,6 +95,13 @@ class InferenceServiceServicer(object):
 
     def FindMedia(self, request, context):
         """Says whether the server already has a file, so that its upload can be skipped.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def LocateMedia(self, request, context):
+        """Says which of many files the server has been given, so that a client can choose a replica.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -149,6 +161,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.FindMedia,
                     request_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.FindMediaRequest.FromString,
                     response_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.FindMediaResponse.SerializeToString,
+            ),
+            'LocateMedia': grpc.unary_unary_rpc_method_handler(
+                    servicer.LocateMedia,
+                    request_deserializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.LocateMediaRequest.FromString,
+                    response_serializer=telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.LocateMediaResponse.SerializeToString,
             ),
             'UploadMedia': grpc.stream_unary_rpc_method_handler(
                     servicer.UploadMedia,
@@ -236,6 +253,33 @@ class InferenceService(object):
             '/telecine.v1.InferenceService/FindMedia',
             telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.FindMediaRequest.SerializeToString,
             telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.FindMediaResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LocateMedia(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/telecine.v1.InferenceService/LocateMedia',
+            telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.LocateMediaRequest.SerializeToString,
+            telecine__proto_dot_telecine_dot_v1_dot_inference__pb2.LocateMediaResponse.FromString,
             options,
             channel_credentials,
             insecure,

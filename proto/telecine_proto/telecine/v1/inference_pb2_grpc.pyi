@@ -37,6 +37,8 @@ class InferenceServiceStub:
     """Describes the model and how it is being run."""
     FindMedia: _grpc.UnaryUnaryMultiCallable[_inference_pb2.FindMediaRequest, _inference_pb2.FindMediaResponse]
     """Says whether the server already has a file, so that its upload can be skipped."""
+    LocateMedia: _grpc.UnaryUnaryMultiCallable[_inference_pb2.LocateMediaRequest, _inference_pb2.LocateMediaResponse]
+    """Says which of many files the server has been given, so that a client can choose a replica."""
     UploadMedia: _grpc.StreamUnaryMultiCallable[_inference_pb2.UploadMediaRequest, _inference_pb2.UploadMediaResponse]
     """Stores one file, sent in chunks, and names it by its content."""
     PlanFrames: _grpc.UnaryUnaryMultiCallable[_inference_pb2.PlanFramesRequest, _inference_pb2.PlanFramesResponse]
@@ -59,6 +61,8 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """Describes the model and how it is being run."""
     FindMedia: _aio.UnaryUnaryMultiCallable[_inference_pb2.FindMediaRequest, _inference_pb2.FindMediaResponse]  # type: ignore[assignment]
     """Says whether the server already has a file, so that its upload can be skipped."""
+    LocateMedia: _aio.UnaryUnaryMultiCallable[_inference_pb2.LocateMediaRequest, _inference_pb2.LocateMediaResponse]  # type: ignore[assignment]
+    """Says which of many files the server has been given, so that a client can choose a replica."""
     UploadMedia: _aio.StreamUnaryMultiCallable[_inference_pb2.UploadMediaRequest, _inference_pb2.UploadMediaResponse]  # type: ignore[assignment]
     """Stores one file, sent in chunks, and names it by its content."""
     PlanFrames: _aio.UnaryUnaryMultiCallable[_inference_pb2.PlanFramesRequest, _inference_pb2.PlanFramesResponse]  # type: ignore[assignment]
@@ -90,6 +94,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.FindMediaResponse, _abc.Awaitable[_inference_pb2.FindMediaResponse]]:
         """Says whether the server already has a file, so that its upload can be skipped."""
+
+    @_abc_1.abstractmethod
+    def LocateMedia(
+        self,
+        request: _inference_pb2.LocateMediaRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.LocateMediaResponse, _abc.Awaitable[_inference_pb2.LocateMediaResponse]]:
+        """Says which of many files the server has been given, so that a client can choose a replica."""
 
     @_abc_1.abstractmethod
     def UploadMedia(

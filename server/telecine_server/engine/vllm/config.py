@@ -33,7 +33,8 @@ def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
         if settings.dtype not in ("auto", "bfloat16"):
             raise CannotStart("on a CPU, vLLM runs this model's linear attention only in bfloat16")
         family.precision = family.precision._replace(language=torch.bfloat16)
-    kernels = settings.sampler != "vllm" and not (lora and lora.changes_head)
+    is_sharded = settings.vllm_options.get("tensor_parallel_size", 1) != 1
+    kernels = settings.sampler != "vllm" and not is_sharded and not (lora and lora.changes_head)
     fixed: dict[str, Any] = {
         "model": str(family.checkpoint.folder),
         "served_model_name": family.checkpoint.name,
@@ -50,6 +51,8 @@ def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
             "mm_processor_cache_gb": 0,
             "skip_mm_profiling": True,
         }
+    if is_sharded:  # Shared tokens reach only this host's processes.
+        fixed["distributed_executor_backend"] = "mp"
     if lora:
         rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
         fixed |= {"enable_lora": True, "max_lora_rank": rank}

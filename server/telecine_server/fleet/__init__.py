@@ -1,0 +1,1 @@
+"""Many replicas of the server, which Ray places and restarts."""
