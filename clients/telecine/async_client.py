@@ -140,8 +140,7 @@ class AsyncClient:
             try:
                 return await call(self._replicas.live[name])
             except RequestError as error:
-                self._replicas.survive(error, name, losses)
-                losses += 1
+                losses = self._replicas.survive(error, name, losses)
 
 
 async def _result(index: int, answer: Callable[[Query], Awaitable[Answer]], query: Query) -> Result:

@@ -19,3 +19,7 @@ class RequestError(TelecineError):
     def ends_run(self) -> bool:
         """Whether it is no one request's fault, so that the others would fail too."""
         return self.code in ("UNAVAILABLE", "UNAUTHENTICATED")
+
+
+class Unreached(RequestError):
+    """There was no connection, so the request cannot be what took the server down."""

@@ -10,7 +10,7 @@ from blake3 import blake3
 
 from telecine.answer import ServerInfo
 from telecine.channel import TLS_SCHEME
-from telecine.errors import RequestError
+from telecine.errors import RequestError, Unreached
 
 log = logging.getLogger(__name__)
 
@@ -80,13 +80,14 @@ class Replicas(Generic[S]):
                     self._news.clear()
                     await self._news.wait()
         if not self.live:
-            where = f"the server at {', '.join(self.named)}"
+            late = f"did not come back within {self._patience:g} s"
+            cause = late if self._patience else "has no replica that is ready"
             raise self._unlike or RequestError(
-                "UNAVAILABLE", f"{where} did not come back within {self._patience:g} s"
+                "UNAVAILABLE", f"the server at {', '.join(self.named)} {cause}"
             )
 
-    def survive(self, error: RequestError, name: str, losses: int) -> None:
-        """Raises the error, unless it was the replica's and the request can be sent again."""
+    def survive(self, error: RequestError, name: str, losses: int) -> int:
+        """Raises the error, unless the request can be sent again. Returns its losses so far."""
         if error.code != "UNAVAILABLE":
             raise error
         was_live = self.live.pop(name, None)
@@ -94,12 +95,15 @@ class Replicas(Generic[S]):
         for address, names in self._names.items():
             if name in names:
                 self._watch(address)
-        if losses >= _MOST_LOSSES or not (self.live or self._patience):
-            raise error
+        if not isinstance(error, Unreached):
+            losses += 1
+            if losses > _MOST_LOSSES or not (self.live or self._patience):
+                raise error
         if was_live and self.live:
             log.warning("lost %s, whose work moves to the others", name)
-        elif was_live:
+        elif was_live and self._patience:
             log.warning("waiting up to %g s for the server at %s", self._patience, was_live.address)
+        return losses
 
     def close(self) -> None:
         for task in self._watching.values():

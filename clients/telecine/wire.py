@@ -16,7 +16,7 @@ from telecine.answer import (
     TokenLogprob,
     Transcript,
 )
-from telecine.errors import RequestError
+from telecine.errors import RequestError, Unreached
 from telecine.query import Image, Part, Query, Source, Video
 from telecine_proto import pb
 
@@ -189,4 +189,6 @@ def calling(address: str) -> Iterator[None]:
         message = error.details() or error.code().name
         if error.code() == grpc.StatusCode.UNAVAILABLE:
             message = f"the server at {address} is unavailable: {message}"
+            if "failed to connect to all addresses" in message:
+                raise Unreached(error.code().name, message) from None
         raise RequestError(error.code().name, message) from None

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 import sys
 import threading
 import time
@@ -10,6 +11,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import pytest
+
+from tests.support.servers import eventually
 
 
 @pytest.fixture(scope="session")
@@ -50,6 +53,22 @@ def cli(monkeypatch, capsys):
 
 def records(run):
     return [json.loads(line) for line in (run / "answers.jsonl").read_text().splitlines()]
+
+
+def results(run):
+    return {path.name: json.loads(path.read_text()) for path in run.glob("results.*.json")}
+
+
+@contextmanager
+def part_way(arguments, run, answers):
+    """Yields the running command once it has recorded that many answers."""
+    journal, program = run / "answers.jsonl", [sys.executable, "-m", "telecine"]
+    with subprocess.Popen([*program, *map(str, arguments)], stderr=subprocess.PIPE) as client:
+        try:
+            eventually(lambda: journal.exists() and journal.read_text().count("\n") >= answers)
+            yield client
+        finally:
+            client.kill()
 
 
 def prompts(run):

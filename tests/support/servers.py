@@ -96,6 +96,14 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def small_model(tmp_path_factory):
+    """Its frames are 56 pixels a side, so nearly all of a request's time is the server's."""
+    from tests.support.tiny_families import write_family
+
+    return write_family("internvl", tmp_path_factory.mktemp("small-model"))
+
+
+@pytest.fixture(scope="session")
 def vllm_server(tmp_path_factory):
     with serving(REAL_MODEL, "vllm", tmp_path_factory.mktemp("vllm"), *SMALL_TIERS) as server:
         yield server

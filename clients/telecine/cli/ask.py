@@ -23,7 +23,10 @@ def ask(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A video or an image.")],
     question: Annotated[str, typer.Argument()],
-    server: Annotated[str, typer.Option(metavar="HOST:PORT")] = DEFAULT_SERVER,
+    server: Annotated[
+        list[str] | None,
+        typer.Option(metavar="HOST:PORT", help="Repeatable.", show_default=DEFAULT_SERVER),
+    ] = None,
     frames: sampling.Frames = None,
     fps: sampling.Fps = None,
     rule: sampling.Rule = sampling.FrameRule.even,
@@ -84,7 +87,7 @@ def ask(
         thinking=thinking,
         template_options=named_values("--template-option", template_option),
     )
-    with Client(server) as client:
+    with Client(server or DEFAULT_SERVER) as client:
         if as_json:
             print(json.dumps(_flatten(client.generate(query))))
             return

@@ -5,7 +5,7 @@ import re
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -22,11 +22,14 @@ class LocalServer(NamedTuple):
 
 @contextmanager
 def local_server(
-    model: str, *options: str, env: Mapping[str, str] | None = None
+    model: str, *options: str, env: Mapping[str, str] | None = None, under: Sequence[str] = ()
 ) -> Iterator[LocalServer]:
-    """Waits until the server is ready. On leaving, it stops with everything that it started."""
+    """Waits until the server is ready. On leaving, it stops with everything that it started.
+
+    `under` is a command that runs it, such as taskset.
+    """
     ports = "--listen", "127.0.0.1:0", "--metrics", "127.0.0.1:0"
-    command = [sys.executable, "-P", "-m", "telecine", "serve", model, *ports, *options]
+    command = [*under, sys.executable, "-P", "-m", "telecine", "serve", model, *ports, *options]
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, text=True, env=env, process_group=0
     ) as process:

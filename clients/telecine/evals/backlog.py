@@ -39,7 +39,6 @@ class Backlog(Generic[T]):
 
     def put_back(self, name: str, job: Job[T]) -> None:
         self._running[name] -= 1
-        job.losses += 1
         self._homeless.append(job)
 
     def starts(self, live: Collection[str]) -> Iterator[tuple[str, Job[T]]]:

@@ -41,7 +41,7 @@ class Dispatcher:
                 await work(job.work, name, model)
                 backlog.finish(name)
             except RequestError as error:
-                replicas.survive(error, name, job.losses)
+                job.losses = replicas.survive(error, name, job.losses)
                 backlog.put_back(name, job)
             changed.set()
 

@@ -154,7 +154,8 @@ class Supervisor:
         grpc = self._listen._replace(host=hosts[0], port=outcome.grpc_port)
         page = metrics_address(hosts[1], outcome.metrics_port, self._access)
         self._list(number, Listing(grpc, page, is_local))
-        log.info("replica %d is ready at %s, on GPUs [%s]", number, grpc, ",".join(place.gpus))
+        device = f"GPU {','.join(place.gpus)}" if place.gpus else "the CPU"
+        log.info("replica %d is ready at %s, on %s", number, grpc, device)
 
     async def _keep(self, number: int) -> None:
         """Ray restarts a dead keeper, on another host if its own has gone."""

@@ -32,7 +32,7 @@ def test_health_and_reflection(tiny_server):
             assert status == health_pb2.HealthCheckResponse.SERVING
         reflected = ProtoReflectionDescriptorDatabase(channel)
         assert SERVICE in reflected.get_services()
-        assert len(reflected.FindFileContainingSymbol(SERVICE).service[0].method) == 8
+        assert len(reflected.FindFileContainingSymbol(SERVICE).service[0].method) == 9
 
 
 def test_the_documented_metrics_are_the_served_ones(vllm_server, tmp_path):

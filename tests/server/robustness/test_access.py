@@ -4,8 +4,6 @@ import json
 import os
 import shutil
 import ssl
-import subprocess
-import urllib.request
 from urllib.error import HTTPError
 
 import grpc
@@ -19,11 +17,11 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from telecine import Client, Credentials, Message, Query, RequestError, Video
 from telecine.demo.local_server import local_server
 from telecine_proto import pb
+from tests.support.access import TOKEN, certificate, scrape
 from tests.support.media import clip
 from tests.support.servers import assert_refused, serving, telecine
 from tests.support.tiny_families import write_family
 
-TOKEN = "a-token-that-only-this-test-knows"
 PLAIN = os.environ | {"TRITON_INTERPRET": "0"}
 
 
@@ -35,12 +33,6 @@ def everywhere(model, folder, *options, env=PLAIN):
 
 def here(address):
     return address.replace("0.0.0.0", "127.0.0.1")
-
-
-def scrape(url, token, context=None):
-    request = urllib.request.Request(here(url), headers={"Authorization": f"Bearer {token}"})
-    with urllib.request.urlopen(request, context=context) as page:
-        return page.read().decode()
 
 
 @pytest.mark.parametrize("option", ["--listen=0.0.0.0:0", "--metrics=[::]:0"])
@@ -83,26 +75,14 @@ def test_every_call_but_health_needs_the_token(small_model, tmp_path, capfd):
             list(client.evaluate([Query([Message("Hello")])]))
         assert raised.value.code == "UNAUTHENTICATED"
 
-        assert "telecine_requests_total" in scrape(server.metrics_url, TOKEN)
+        assert "telecine_requests_total" in scrape(here(server.metrics_url), TOKEN)
         with pytest.raises(HTTPError, match="401"):
-            scrape(server.metrics_url, "wrong")
+            scrape(here(server.metrics_url), "wrong")
         for child in psutil.Process(server.process.pid).children():
             assert TOKEN not in child.environ().values()
     assert TOKEN not in capfd.readouterr().err
     for path in (tmp_path / "cache").rglob("*"):
         assert path.stat().st_mode & 0o077 == 0 or path.parent.name == "evicted-v1"
-
-
-def certificate(folder, name, authority=None):
-    files = folder / f"{name}.pem", folder / f"{name}.key"
-    command = "openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", f"/CN={name}"
-    if authority:
-        command += "-CA", authority[0], "-CAkey", authority[1]
-        command += "-addext", "subjectAltName=IP:127.0.0.1", "-addext", "basicConstraints=CA:FALSE"
-    subprocess.run(
-        [*command, "-out", files[0], "-keyout", files[1]], check=True, capture_output=True
-    )
-    return files
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make certificates")
@@ -131,7 +111,7 @@ def test_tls(small_model, tmp_path, mutual):
         context = ssl.create_default_context(cafile=authority[0])
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         context.load_cert_chain(*known)
-        assert "telecine_requests_total" in scrape(server.metrics_url, TOKEN, context)
+        assert "telecine_requests_total" in scrape(here(server.metrics_url), TOKEN, context)
 
 
 @pytest.mark.full

@@ -1,39 +1,20 @@
 """Stopping, killing and restarting the server under a run."""
 
-import json
 import resource
 import signal
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 
 import pytest
 
 from telecine import Client, Message, Query, RequestError
-from tests.support.evals import records
-from tests.support.servers import assert_refused, eventually, serving, telecine
+from tests.support.evals import part_way, records, results
+from tests.support.servers import assert_refused, serving, telecine
 from tests.support.tiny_families import write_family
 
 
 def command(server, data, run):
     options = "--frames", 3, "--subtitles", "both", "--max-tokens", 30, "--videos-at-once", 1
     return "eval", "video-mme", data, "--out", run, "--server", server.address, *options
-
-
-@contextmanager
-def part_way(arguments, run, answers):
-    journal, program = run / "answers.jsonl", [sys.executable, "-m", "telecine"]
-    with subprocess.Popen([*program, *map(str, arguments)], stderr=subprocess.PIPE) as client:
-        try:
-            eventually(lambda: journal.exists() and journal.read_text().count("\n") >= answers)
-            yield client
-        finally:
-            client.kill()
-
-
-def results(run):
-    return {path.name: json.loads(path.read_text()) for path in run.glob("results.*.json")}
 
 
 @pytest.fixture(scope="module")
