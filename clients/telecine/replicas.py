@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Generic, Protocol, TypeVar
 
 from blake3 import blake3
@@ -14,6 +15,7 @@ from telecine.errors import RequestError, Unreached
 
 log = logging.getLogger(__name__)
 
+_PRIME = 2**61 - 1
 _PAUSE_SECONDS = 1
 _MOST_LOSSES = 3  # A request that keeps taking servers down is given up.
 
@@ -29,7 +31,13 @@ S = TypeVar("S", bound=Server)
 
 def home(key: str, names: Iterable[str]) -> str:
     """Rendezvous hashing: when a replica leaves or joins, only its own keys move."""
-    return max(names, key=lambda name: blake3(f"{name}\n{key}".encode(errors="replace")).digest())
+    number = _number(key)
+    return max(names, key=lambda name: number * _number(name) % _PRIME)
+
+
+@lru_cache(4096)
+def _number(text: str) -> int:
+    return int.from_bytes(blake3(text.encode(errors="replace")).digest(8))
 
 
 class Replicas(Generic[S]):

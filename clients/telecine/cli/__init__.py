@@ -1,5 +1,6 @@
 """The `telecine` command. Each command imports what it needs when it runs, to start quickly."""
 
+import gc
 import io
 import os
 import sys
@@ -42,6 +43,8 @@ app.add_typer(score.app, name="score")
 
 
 def main() -> None:
+    # A run's records and a server's modules live on, and would be searched again and again.
+    gc.set_threshold(50_000)
     # gRPC's own log would add lines to errors that are already worded for the user.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -10,7 +10,7 @@ from telecine.evals.run_folder import Run
 from telecine.evals.throughput import Throughput, measure
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # asyncio.run would spell out every answer.
 class Report:
     run: Run
     findings: Findings
