@@ -23,6 +23,7 @@ SECTIONS = {
     "fused-head": ["benchmarks.gpu_sampling:fused_head"],
     "top-k-top-p": ["benchmarks.gpu_sampling:top_k_top_p"],
     "tower": ["benchmarks.gpu_kernels:tower"],
+    "tower-busy": ["benchmarks.gpu_pipeline:tower_busy"],
     "tests": ["benchmarks.gpu:tests"],
     **{
         f"throughput-{name}": ["benchmarks.gpu_decode:throughput", name]

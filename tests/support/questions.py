@@ -13,7 +13,7 @@ def write_questions(path, videos, each=3):
 
 
 def distinct_copy(video, path, number):
-    """An MP4 with the same frames and another hash, by an empty box at its end."""
+    """An MP4 or JPEG with the same pictures and another hash, by a box that readers skip."""
     box = (16).to_bytes(4, "big") + b"free" + number.to_bytes(8, "big")
     path.write_bytes(video.read_bytes() + box)
     return path

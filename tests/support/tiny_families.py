@@ -242,7 +242,10 @@ ARCHITECTURES = {
 
 
 def write_family(name, folder, change=lambda model: None):
-    config, processor = ARCHITECTURES[name]()
+    return write_checkpoint(*ARCHITECTURES[name](), folder, change)
+
+
+def write_checkpoint(config, processor, folder, change=lambda model: None):
     sees = hasattr(processor, "tokenizer")
     torch.manual_seed(0)
     model = (hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM).from_config(

@@ -83,8 +83,9 @@ async def _write(path: Path, first: pb.UploadMediaRequest, rest: Chunks) -> str:
         hasher.update(chunk)
 
     with path.open("wb") as file:
-        while request and (received := received + len(request.chunk)) <= first.size:
-            await asyncio.to_thread(append, file, request.chunk)
+        # Each reading of the field copies it.
+        while request and (received := received + len(chunk := request.chunk)) <= first.size:
+            await asyncio.to_thread(append, file, chunk)
             request = await _next(rest)
     # A cancelled stream ends just as a finished one does.
     if received != first.size:

@@ -27,7 +27,7 @@ class ModelOptions:
     image: Mapping[str, Any] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Layout:
     """How an image or video appears in the prompt. It is worked out from metadata alone."""
 

@@ -4,7 +4,8 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from jinja2 import TemplateError
@@ -31,6 +32,14 @@ class Prompt:
     length: int  # With what vLLM is expected to add.
 
 
+class _Stretch(NamedTuple):
+    """From a layout's first visual token through its last, which no text around it can change."""
+
+    stand_in: str  # The layout's text, with one visual token in place of the stretch.
+    token_ids: list[int]
+    positions: NDArray[np.intp]
+
+
 class PromptBuilder:
     def __init__(self, family: Family) -> None:
         self._family = family
@@ -38,6 +47,7 @@ class PromptBuilder:
         self._guarded = GuardedTokenizer(family.tokenizer.backend_tokenizer, placeholders)
         self.tokenizer, self.encode = self._guarded.tokenizer, self._guarded.encode
         self._placeholders = any_of(placeholders)
+        self._stretches = WeakKeyDictionary[Layout, _Stretch]()  # Once for a video's questions.
         # A name that transformers itself reads could make it fetch media or run another template.
         renderers = family.processor.apply_chat_template, family.tokenizer.apply_chat_template
         taken = {name for each in renderers for name in inspect.signature(each).parameters}
@@ -55,15 +65,32 @@ class PromptBuilder:
         expected = [self._family.placeholders[layout.kind] for layout in layouts]
         if self._placeholders.findall(text) != expected:
             raise InvalidRequest("the model's chat template leaves out or moves an image or video")
-        expansions = (layout.text for layout in layouts)
-        token_ids = self._guarded.encode_prompt(
-            self._placeholders.sub(lambda _: next(expansions), text)
-        )
-        positions = np.flatnonzero(np.isin(token_ids, self._family.visual_token_ids))
-        ends = np.cumsum([0, *(layout.tokens for layout in layouts)])
-        if len(positions) != ends[-1]:
-            raise RuntimeError(f"the prompt has {len(positions)} visual tokens, not {ends[-1]}")
-        return Prompt(token_ids, np.split(positions, ends)[1:-1], len(token_ids))
+        stretches = [self._stretch(layout) for layout in layouts]
+        stand_ins = (stretch.stand_in for stretch in stretches)
+        short = self._guarded.encode_prompt(self._placeholders.sub(lambda _: next(stand_ins), text))
+        marks = [n for n, token in enumerate(short) if token in self._family.visual_token_ids]
+        token_ids, positions, done = list[int](), [], 0
+        for mark, stretch in zip(marks, stretches, strict=True):
+            token_ids += short[done:mark]
+            positions.append(stretch.positions + len(token_ids))
+            token_ids += stretch.token_ids
+            done = mark + 1
+        token_ids += short[done:]
+        return Prompt(token_ids, positions, len(token_ids))
+
+    def _stretch(self, layout: Layout) -> _Stretch:
+        if (stretch := self._stretches.get(layout)) is None:
+            text, visual = layout.text, self._family.visual_token_ids
+            names = filter(None, map(self.tokenizer.id_to_token, visual))
+            (name,) = {name for name in names if name in text}
+            first, last = text.find(name), text.rfind(name)
+            token_ids = self._guarded.encode_prompt(text[first:last] + name)
+            positions = np.flatnonzero(np.isin(token_ids, visual))
+            if len(positions) != layout.tokens:
+                raise RuntimeError(f"it has {len(positions)} visual tokens, not {layout.tokens}")
+            stretch = _Stretch(text[:first] + text[last:], token_ids, positions)
+            self._stretches[layout] = stretch
+        return stretch
 
     def length_of(self, layout: Layout) -> int:
         """The tokens that it adds to a prompt, with its timestamps and marks."""

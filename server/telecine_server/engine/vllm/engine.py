@@ -2,13 +2,11 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-from blake3 import blake3
 from vllm import SamplingParams
 from vllm.exceptions import VLLMClientError
 from vllm.lora.request import LoRARequest
@@ -63,7 +61,7 @@ class VllmEngine(Engine):
             model.is_hybrid or model.get_sliding_window()
         )
         self._lender, self._primings = Lender(), SingleFlight[int]()
-        self._last_prefix = b""
+        self._last_prefix: Hashable = None
         self._kv_cache = Admission(cache.kv_cache_size_tokens or self.max_model_len)
         self._block_size: int = cache.block_size
         self._abandoning: set[asyncio.Task[None]] = set()
@@ -90,7 +88,7 @@ class VllmEngine(Engine):
         async with stopwatch.waiting_for(place), AsyncExitStack() as held:
             # With no other query since, nothing can have pushed the state out.
             if self._needs_priming and length and key != self._last_prefix:
-                self._last_prefix = b""
+                self._last_prefix = None
                 seat = await held.enter_async_context(
                     self._primings.join(key, lambda: self._prime(prefix))
                 )
@@ -195,9 +193,9 @@ def _video_prefix(request: EngineRequest) -> EngineRequest:
     return EngineRequest(request.token_ids[:end], (), max_tokens=1, items=within)
 
 
-def _name(prefix: EngineRequest) -> bytes:
-    keys = " ".join(item.key for item in prefix.items).encode()
-    return blake3(keys + np.array(prefix.token_ids, np.int32).tobytes()).digest()
+def _name(prefix: EngineRequest) -> Hashable:
+    """Two that collided would only be scheduled as one. vLLM hashes for itself what it shares."""
+    return *(item.key for item in prefix.items), hash(tuple(prefix.token_ids))
 
 
 def _steps(output: Any) -> Iterator[Step]:

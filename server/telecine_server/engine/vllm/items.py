@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from PIL import Image
 from vllm.inputs.engine import mm_input, tokens_input
@@ -47,9 +48,11 @@ def token_item(visual: VisualInput, shared: SharedTokens) -> Item:
     on_host = MultiModalFieldConfig.batched(modality, keep_on_cpu=True)
     fields = MultiModalKwargsItems.from_hf_inputs(values, dict.fromkeys(values, on_host))
     first, last = int(visual.positions[0]) - layout.lead, int(visual.positions[-1])
-    is_embed = torch.zeros(last + 1 - first, dtype=torch.bool)
+    is_embed = np.zeros(last + 1 - first, bool)
     is_embed[visual.positions - first] = True
-    place = PlaceholderRange(offset=first, length=len(is_embed), is_embed=is_embed)
+    place = PlaceholderRange(
+        offset=first, length=len(is_embed), is_embed=torch.from_numpy(is_embed)
+    )
     return Item(modality, visual.key, fields[modality][0], place, layout.kind == "video", shared)
 
 
