@@ -1,6 +1,7 @@
 """The server's life: take the ports, load, serve, and stop cleanly."""
 
 import asyncio
+import gc
 import logging
 import multiprocessing
 import os
@@ -75,6 +76,7 @@ async def _serve(settings: Settings, announce: Callable[[Ready], None]) -> None:
         from telecine_server.assembly import assemble  # Slow, and reads the environment.
 
         async with assemble(settings) as (service, engine):
+            gc.freeze()  # A full collection of what is now loaded would hold up every query.
             stopping = stop_signal()
             await listener.start(service)
             announce(Ready(listener.address, page, service.info))

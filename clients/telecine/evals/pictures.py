@@ -37,8 +37,12 @@ def _content(source: Source) -> bytes:
         raise TelecineError(f"cannot read {source}: {error.strerror}") from error
 
 
-def upright(source: Source) -> Image.Image:
+def upright(source: Source, least_side: int | None = None) -> Image.Image:
+    """With `least_side`, a JPEG is decoded at a fraction of its size whose longer side has that."""
     with opened(_content(source), source) as image:
+        if least_side:
+            width, height = (max(side * least_side // max(image.size), 1) for side in image.size)
+            image.draft("RGB", (width, height))
         return ImageOps.exif_transpose(image).convert("RGB")
 
 
@@ -53,7 +57,7 @@ def for_endpoint(source: Source) -> bytes:
 
 
 def thumbnail(source: Source, max_side: int) -> bytes:
-    picture = upright(source)
+    picture = upright(source, max_side)
     picture.thumbnail((max_side, max_side))
     picture.save(encoded := io.BytesIO(), "JPEG", quality=75, optimize=True)
     return encoded.getvalue()

@@ -45,7 +45,7 @@ def fleet(cluster, small_model, tmp_path_factory):
     authority = certificate(folder, "authority")
     cert, key = certificate(folder, "server", authority, head.address)
     options = [
-        *(*cluster.options, "--replicas=2", f"--cache-dir={folder}/cache"),
+        *(*cluster.options, "--replicas=2", "--replica-port=7000", f"--cache-dir={folder}/cache"),
         *(f"--listen={head.address}:0", f"--metrics={head.address}:0"),
         *(f"--tls-cert={cert}", f"--tls-key={key}"),
     ]
@@ -129,9 +129,9 @@ def test_each_host_has_a_replica_with_its_own_gpu_behind_the_token(fleet):
         with pytest.raises(HTTPError, match="401"):
             scrape(page, "wrong", fleet.tls)
     with Client(fleet.address) as client:
-        port = client.info().replicas[0]
+        assert client.info().replicas == [":7000", f"{fleet.hosts[1].address}:7002"]
     with (
-        Client(f"tls://{fleet.hosts[0].address}{port}", Credentials(token=None)) as stranger,
+        Client(f"tls://{fleet.hosts[0].address}:7000", Credentials(token=None)) as stranger,
         pytest.raises(RequestError, match="needs a token"),
     ):
         stranger.info()
