@@ -13,12 +13,11 @@ class HostPixels:
 
     def __call__(self, frames: torch.Tensor, track: Track, steps: PixelSteps) -> torch.Tensor:
         """From a stack of upright RGB frames."""
-        frames = resized(frames, steps)
         scale, offset = torch.tensor([steps.scale, steps.offset])[:, :, None, None]
+        # On interleaved channels, or mixed dtypes, the same arithmetic is several times slower.
+        frames = resized(frames, steps).contiguous().float().mul_(scale).add_(offset)
         height, width = steps.patch
-        patches: torch.Tensor = (
-            (frames * scale + offset).unfold(2, height, height).unfold(3, width, width)
-        )
+        patches: torch.Tensor = frames.unfold(2, height, height).unfold(3, width, width)
         return patches.flatten(2, 3).transpose(1, 2)
 
 
