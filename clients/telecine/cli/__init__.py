@@ -47,6 +47,8 @@ def main() -> None:
     gc.set_threshold(50_000)
     # gRPC's own log would add lines to errors that are already worded for the user.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # Its fork handlers now and then abort a child before it can exec, as Ray's children do.
+    os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.
     try:

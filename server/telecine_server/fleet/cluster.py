@@ -25,10 +25,14 @@ def on_ray(address: str | None, replicas: int, gpus_each: int) -> Iterator[list[
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     os.environ.setdefault("RAY_DEDUP_LOGS", "0")
     with ExitStack() as stack:
-        if address:
-            _join(address)
-        else:
-            _start(replicas, stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-")))
+        try:
+            if address:
+                _join(address)
+            else:
+                _start(replicas, stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-")))
+        except Exception as error:  # Ray raises plain ones too.
+            what = f"join the Ray cluster at {address}" if address else "start Ray"
+            raise CannotStart(f"cannot {what}: {error}") from error
         import ray
 
         stack.callback(ray.shutdown)
@@ -46,10 +50,7 @@ def on_ray(address: str | None, replicas: int, gpus_each: int) -> Iterator[list[
 def _join(address: str) -> None:
     import ray
 
-    try:
-        ray.init(address, logging_level=logging.ERROR)
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        raise CannotStart(f"cannot join the Ray cluster at {address}: {error}") from error
+    ray.init(address, logging_level=logging.ERROR)
 
 
 def _start(replicas: int, folder: str) -> None:
