@@ -45,7 +45,7 @@ test-all: lint
 bench: install
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.memory
-	$(BIN)/python -m benchmarks.serving
+	$(BIN)/python -m benchmarks.versus
 
 # Installs nothing, so that it also runs on a GPU host that has only its own Python.
 gpu:

@@ -1,0 +1,1 @@
+"""Runs telecine and its peers side by side, and checks that they did the same work."""

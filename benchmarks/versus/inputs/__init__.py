@@ -1,0 +1,1 @@
+"""The videos and images that every system is given."""

@@ -1,0 +1,42 @@
+"""Copies that show the same pictures and have other bytes, so that no cache knows them."""
+
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path, PurePath
+
+from benchmarks.versus.inputs.layout import subtitle_path, video_path, write_table
+from benchmarks.versus.inputs.own_images import INSTRUCTION
+from benchmarks.versus.work import Item
+from telecine.evals.video_mme.entries import Entry, File
+from telecine.evals.video_mme.prompt import prompt
+
+
+def copy_videos(entries: Sequence[Entry], folder: Path, stamp: str) -> list[Item]:
+    """Leaves the folder in Video-MME's layout. The same stamp gives the same bytes."""
+    items = []
+    for entry in entries:
+        assert entry.file
+        name = entry.video.video_id
+        copy = video_path(folder, name, PurePath(entry.file.name).suffix)
+        _copy(entry.file, copy, stamp)
+        if entry.subtitles:
+            subtitle_path(folder, name).write_bytes(entry.subtitles.read_bytes())
+        items.append(Item(copy, [prompt(question) for question in entry.video.questions]))
+    write_table(folder, {entry.video.video_id: entry.video for entry in entries})
+    return items
+
+
+def copy_images(images: Sequence[Path], folder: Path, stamp: str) -> list[Item]:
+    for image in images:
+        _copy(image, folder / image.name, stamp)
+    return [Item(folder / image.name, [INSTRUCTION]) for image in images]
+
+
+def _copy(source: File, target: Path, stamp: str) -> None:
+    """The stamp is an MP4 `free` box. Readers of other formats stop before they reach it."""
+    with source.open("rb") as original, target.open("wb") as copy:
+        shutil.copyfileobj(original, copy)
+        copy.write((8 + len(stamp)).to_bytes(4) + b"free" + stamp.encode("ascii"))
+        copy.flush()
+        os.fsync(copy.fileno())  # Or the disk would still be writing while a system is timed.

@@ -1,0 +1,1 @@
+"""Each system under test, started and driven as its users would."""

@@ -1,0 +1,71 @@
+"""The time that telecine's decoder, tower and engine need, each with the machine to itself."""
+
+import asyncio
+import multiprocessing
+import time
+from collections.abc import AsyncIterator, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.versus.systems.telecine_serve import Telecine
+from benchmarks.versus.work import Job, Outcome, Setup
+from telecine import Client, Video
+
+
+def stages_alone(server: Telecine, job: Job) -> Outcome:
+    """The server has the job's visual tokens on disk, which leaves it only the engine's work."""
+    with Client(server.address) as client:
+        for item in job.items:
+            client.plan(Video(item.file, job.frames))
+    engine = server.answer(job)
+    # In a process of its own, which gives the GPU's memory back.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        stages = process.submit(_decode_then_encode, server.setup, job).result()
+    stages["engine_seconds"] = engine.seconds
+    # Indexing, resizing and the rest are reported, and count against telecine.
+    needed = sum(stages[f"{stage}_seconds"] for stage in ("decoder", "tower", "engine"))
+    return replace(engine, seconds=needed, details=stages)
+
+
+def _decode_then_encode(setup: Setup, job: Job) -> dict[str, float]:
+    return asyncio.run(_timed_stages(setup, job))
+
+
+async def _timed_stages(setup: Setup, job: Job) -> dict[str, float]:
+    import torch
+
+    from telecine_server.decode.sampling import Sampling
+    from telecine_server.decode.startup import open_reader
+    from telecine_server.encoder import Encoder, runs_kernels
+    from telecine_server.models.family import ModelOptions
+    from telecine_server.models.load import load_family
+    from telecine_server.planning import Planner
+    from telecine_server.timing import Stopwatch
+
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    family = load_family(setup.model, device, ModelOptions(setup.dtype))
+    encoder, stopwatch = Encoder(family), Stopwatch()
+
+    async with open_reader("auto", runs_kernels(device), device.type == "cuda") as reader:
+
+        async def run(file: Path, count: int | None, stopwatch: Stopwatch) -> None:
+            index = await reader.index(file)
+            layout, plan = Planner(family, reader).lay_out(index, Sampling(count))
+            read = reader.frames(file, index, list(plan.frames.frame_indices), plan.route)
+            started = time.perf_counter()
+            frames = [frame async for frame in read]
+            stopwatch.add("decode", time.perf_counter() - started)
+            await encoder.video(_in_turn(frames), len(frames), index.track, layout, stopwatch)
+
+        await run(job.items[0].file, 2, Stopwatch())  # Warms up.
+        for item in job.items:
+            await run(item.file, job.frames, stopwatch)
+    names = {"decode": "decoder", "pixels": "pixels", "encode": "tower"}
+    return {f"{name}_seconds": stopwatch.seconds[stage] for stage, name in names.items()}
+
+
+async def _in_turn(frames: Iterable[Any]) -> AsyncIterator[Any]:
+    for frame in frames:
+        yield frame
