@@ -24,11 +24,25 @@ from transformers import AutoModelForImageTextToText
 huggingface.AutoModel = AutoModelForImageTextToText
 
 
+class VideoOnlyProcessor:
+    """transformers refuses lmms-eval's empty `audios`, and for SmolVLM its flat list of videos."""
+
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._processor, name)
+
+    def __call__(self, images: Any, audios: Any, videos: list[str], **inputs: Any) -> Any:
+        return self._processor(videos=[[video] for video in videos], **inputs)
+
+
 class Watched(huggingface.Huggingface):
     """Notes what the model is given, which lmms-eval does not report."""
 
     def __init__(self, model: str, device: str) -> None:
         super().__init__(model, device=device, device_map=device)
+        self.processor = VideoOnlyProcessor(self.processor)
         self.frames, self.seconds = 0, 0.0
         self.replies: list[dict[str, Any]] = []
         self._indices: list[int] = []
@@ -36,6 +50,9 @@ class Watched(huggingface.Huggingface):
         # This model class ignores its own max_num_frames, and leaves the choice to the processor.
         self.processor.video_processor.sample_frames = self._spread_evenly
         self.processor.video_processor.do_sample_frames = True
+
+    def clean(self) -> None:
+        """The evaluator would unload the model after each job."""
 
     def _spread_evenly(self, metadata: Any, **rule: Any) -> Any:
         last, count = metadata.total_num_frames - 1, min(self.frames, metadata.total_num_frames)
