@@ -56,7 +56,7 @@ def _measure(args: argparse.Namespace, schedule: Schedule, workspace: Path) -> N
         repeats = args.slow_repeats if system in SLOW_SYSTEMS else args.repeats
         (log := args.out / f"{system}.log").unlink(missing_ok=True)
         for name, model in models.items():
-            peers = args.lmms_eval_python, args.vllm_best_arguments
+            peers = args.lmms_eval_python, args.vllm_best_arguments, args.vllm_decode_threads
             setup = Setup(model, args.dtype, args.max_model_len, workspace, log, *peers)
             schedule.run(system, name, setup, repeats)
 

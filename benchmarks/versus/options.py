@@ -23,7 +23,7 @@ def parse(description: str | None, arguments: list[str] | None = None) -> argpar
     tiny = " or ".join(TINY_MODELS)
     add("--model", nargs="+", help=f"for every case, in place of its own: hub name, folder, {tiny}")
     add("--dtype", default="bfloat16", help="for the servers; lmms-eval always takes bfloat16")
-    add("--max-model-len", type=_positive, default=32768)
+    add("--max-model-len", type=_positive, help="by default, what fits")
     add("--frames", type=_positive, help="by default 32, and 16 with real weights")
     add("--answer-tokens", type=_positive, help="for images; by default 300")
     add("--images", type=_positive, default=16, help="how many")
@@ -34,6 +34,7 @@ def parse(description: str | None, arguments: list[str] | None = None) -> argpar
     add("--footage", type=Path, nargs="+", default=[], help="to loop, in place of drawn texture")
     add("--lmms-eval-python", type=Path, help="the interpreter of an environment with lmms-eval")
     add("--vllm-best-arguments", type=shlex.split, default=[], help="more of them, in one string")
+    add("--vllm-decode-threads", type=int, default=0, help="per video, at its best; 0: all cores")
     args = parser.parse_args(arguments)
     for path in filter(None, [args.lmms_eval_python, *args.footage]):
         if not path.is_file():

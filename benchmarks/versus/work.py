@@ -44,11 +44,12 @@ class Outcome:
 class Setup:
     model: str
     dtype: str
-    max_model_len: int
+    max_model_len: int | None
     workspace: Path  # Holds every job's files, and outlasts a restart.
     log: Path
     lmms_eval_python: Path | None = None
     vllm_best_arguments: Sequence[str] = ()
+    vllm_decode_threads: int = 0
 
 
 class System(Protocol):

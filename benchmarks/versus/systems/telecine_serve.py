@@ -65,7 +65,9 @@ class Telecine:
 
 @contextmanager
 def start(setup: Setup) -> Iterator[Telecine]:
-    options = "--dtype", setup.dtype, "--max-model-len", str(setup.max_model_len)
+    options = "--dtype", setup.dtype
+    if setup.max_model_len:
+        options += "--max-model-len", str(setup.max_model_len)
     options += "--cache-dir", str(setup.workspace / "cache"), "--media-root", str(setup.workspace)
     with local_server(setup.model, *options) as server:
         yield Telecine(setup, server.address)

@@ -10,16 +10,18 @@ from prometheus_client.parser import text_string_to_metric_families
 from benchmarks.versus.systems.process import PeerFailed
 from benchmarks.versus.work import FILES_AT_ONCE, Item, Job, Outcome, Reply
 
-_BEST_DECODER = {"backend": "torchcodec", "seek_mode": "approximate", "num_ffmpeg_threads": 1}
+_BEST_DECODER = {"backend": "torchcodec", "seek_mode": "approximate"}
 # The text before a file may be cached. A larger share of the prompt means that the file was too.
 _PREAMBLE_SHARE = 0.25
 
 
 class VllmClient:
-    def __init__(self, url: str, at_best: bool) -> None:
+    def __init__(self, url: str, at_best: bool, decode_threads: int) -> None:
         self._url, self._at_best = url, at_best
         # "opencv" names the loader that spreads frames evenly, as telecine does, with any decoder.
-        self._loader = {"video_backend": "opencv"} | (_BEST_DECODER if at_best else {})
+        self._loader: dict[str, object] = {"video_backend": "opencv"}
+        if at_best:
+            self._loader |= _BEST_DECODER | {"num_ffmpeg_threads": decode_threads}
         self.settings: dict[str, object] = {"video_loader": self._loader, "by_uuid": at_best}
 
     def is_up(self) -> bool:

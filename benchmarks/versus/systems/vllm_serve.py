@@ -13,6 +13,7 @@ from benchmarks.versus.systems.process import PeerFailed, peer_process
 from benchmarks.versus.systems.vllm_client import VllmClient
 from benchmarks.versus.work import Setup
 
+_FIT = -1  # As telecine does: the longest prompt that the model and the memory allow.
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
 _PRIVATE |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 
@@ -27,7 +28,7 @@ def start(setup: Setup, at_best: bool) -> Iterator[VllmClient]:
     command += "--host", "127.0.0.1", "--port", str(port), *arguments
     command += "--allowed-local-media-path", str(setup.workspace)
     with peer_process(command, _PRIVATE | env, setup.log) as server:
-        client = VllmClient(f"http://127.0.0.1:{port}", at_best)
+        client = VllmClient(f"http://127.0.0.1:{port}", at_best, setup.vllm_decode_threads)
         client.settings |= {"arguments": arguments, "environment": env}
         while not client.is_up():
             if server.poll() is not None:
@@ -38,7 +39,7 @@ def start(setup: Setup, at_best: bool) -> Iterator[VllmClient]:
 
 def _settings(setup: Setup, at_best: bool) -> tuple[list[str], dict[str, str]]:
     on_cpu, cores = not torch.cuda.is_available(), len(os.sched_getaffinity(0))
-    arguments = ["--dtype", setup.dtype, "--max-model-len", str(setup.max_model_len)]
+    arguments = ["--dtype", setup.dtype, "--max-model-len", str(setup.max_model_len or _FIT)]
     arguments += ["--enable-prompt-tokens-details", "--generation-config", "vllm"]
     arguments += ["--trust-request-mm-kwargs"]  # Each request gives its own frame count.
     env = {}
