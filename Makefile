@@ -45,6 +45,10 @@ test-all: lint
 bench: install
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.replicas
+	$(BIN)/python -m benchmarks.client_rate
 	$(BIN)/python -m benchmarks.versus
 
 # Installs nothing, so that it also runs on a GPU host that has only its own Python.

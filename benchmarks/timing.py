@@ -13,4 +13,4 @@ def timed(call: Callable[[], object]) -> float:
 
 def spread(values: Sequence[float]) -> dict[str, float]:
     figures = {"median": statistics.median(values), "min": min(values), "max": max(values)}
-    return {name: float(f"{value:.3g}") for name, value in figures.items()}
+    return {name: round(value, 4) for name, value in figures.items()} | {"runs": len(values)}

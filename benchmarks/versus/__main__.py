@@ -12,12 +12,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from benchmarks.versus.cases import SLOW_SYSTEMS, TINY_MODELS
+from benchmarks.versus.cases import SLOW_SYSTEMS
 from benchmarks.versus.display import lines, write_chart
 from benchmarks.versus.host import describe_host
 from benchmarks.versus.inputs.jobs import Inputs
 from benchmarks.versus.inputs.own_images import own_images
 from benchmarks.versus.inputs.own_videos import own_videos
+from benchmarks.versus.inputs.tiny_models import TINY_MODELS, write_tiny
 from benchmarks.versus.options import chosen_cases, parse
 from benchmarks.versus.results import Results, is_sound
 from benchmarks.versus.schedule import Schedule
@@ -25,7 +26,6 @@ from benchmarks.versus.work import Setup
 from telecine.errors import TelecineError
 from telecine.evals.video_mme.dataset import read_dataset
 from telecine.evals.video_mme.entries import Selection
-from tests.support.tiny_families import write_family
 
 _WARM_UP_SECONDS = 2
 
@@ -47,9 +47,7 @@ def _schedule(args: argparse.Namespace, workspace: Path) -> Schedule:
 
 def _measure(args: argparse.Namespace, schedule: Schedule, workspace: Path) -> None:
     models = {
-        name: str(write_family(TINY_MODELS[name], workspace / name))
-        if name in TINY_MODELS
-        else name
+        name: str(write_tiny(name, workspace / name)) if name in TINY_MODELS else name
         for name in dict.fromkeys(model for case in schedule.cases for model in case.models)
     }
     for system in args.systems:

@@ -4,13 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from benchmarks.versus.inputs.tiny_models import TINY_MODELS
 from benchmarks.versus.systems.stages_alone import stages_alone
 from benchmarks.versus.work import Job, Outcome
 from telecine.cli.demo import MODEL as REAL_MODEL
 from telecine.evals.video_mme.benchmark import MAX_TOKENS
 
-# Real architectures and processors with tiny random weights, so that the time is all around them.
-TINY_MODELS = {"tiny-qwen3-vl": "qwen3_vl", "tiny-qwen3.5": "qwen3_5"}
 SLOW_SYSTEMS = "vllm-defaults", "lmms-eval"
 OURS = "telecine"
 
@@ -53,6 +52,7 @@ class Case:
     rows: Sequence[Row]
     frames: int | None = 32  # None for images.
     max_tokens: int = MAX_TOKENS
+    runs_per_repeat: int = 1  # More for a case so short that noise would decide it.
 
 
 def _peer(system: str, speedup: float, again: str | None = None) -> Row:
@@ -104,5 +104,6 @@ CASES = [
         [Row(OURS, OURS), _peer("vllm-best", 1)],
         frames=None,
         max_tokens=300,  # ConTextual's.
+        runs_per_repeat=3,
     ),
 ]

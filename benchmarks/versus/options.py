@@ -5,7 +5,8 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
-from benchmarks.versus.cases import CASES, SLOW_SYSTEMS, TINY_MODELS, Case
+from benchmarks.versus.cases import CASES, SLOW_SYSTEMS, Case
+from benchmarks.versus.inputs.tiny_models import TINY_MODELS
 from benchmarks.versus.schedule import SYSTEMS
 from benchmarks.videos import SECONDS
 

@@ -7,17 +7,14 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.versus.cases import TINY_MODELS, Case, Row
+from benchmarks.timing import spread
+from benchmarks.versus.cases import Case, Row
+from benchmarks.versus.inputs.tiny_models import TINY_MODELS
 from benchmarks.versus.same_work import cache_faults, differences
 from benchmarks.versus.work import Outcome
 from telecine.evals.files import write_json
 
 Key = tuple[str, str, str]  # The case, the model and the row.
-
-
-def spread(seconds: Sequence[float]) -> dict[str, Any]:
-    figures = {"median": median(seconds), "min": min(seconds), "max": max(seconds)}
-    return {name: round(value, 4) for name, value in figures.items()} | {"runs": len(seconds)}
 
 
 class Results:

@@ -68,8 +68,10 @@ class Schedule:
                 with self.warm_up.job(little, f"warm-up/{case.name}", setup.workspace) as job:
                     system.answer(job)
             # Rows take turns, so that a change in the machine's speed falls on all of them.
-            for repeat in range(repeats):
+            for repeat in range(repeats * max(case.runs_per_repeat for case, _ in due)):
                 for case, row in due:
+                    if repeat >= repeats * case.runs_per_repeat:
+                        continue
                     files = f"{row.again}/{name}" if row.again else f"{case.name}/{row.name}"
                     with self.inputs.job(case, f"{files}/{repeat}", setup.workspace) as job:
                         outcome = row.run(system, job)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-FILES_AT_ONCE = 8  # As `telecine eval` has by default.
+QUESTIONS_AT_ONCE = 64  # For every server.
 
 
 class Item(NamedTuple):

@@ -5,7 +5,6 @@ import os
 import time
 from collections.abc import AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -58,9 +57,10 @@ class Encoder:
         return layout.tokens * self._family.token_width * self._family.precision.vision.itemsize
 
     async def image(self, image: Frame, layout: Layout, stopwatch: Stopwatch) -> torch.Tensor:
-        to_pixels = partial(self._family.image_pixels, torch.as_tensor(image))
+        with stopwatch.stage("pixels"):  # On the host, so the tower's thread need not wait for it.
+            pixels = await asyncio.to_thread(self._family.image_pixels, torch.as_tensor(image))
         tokens, filled = self._room_for(layout), 0
-        for batch in (await self._run("pixels", to_pixels, stopwatch)).split(self._chunk(_TILE)):
+        for batch in pixels.split(self._chunk(_TILE)):
             filled += await self._encode(batch, layout, tokens[filled:], stopwatch)
         return _whole(tokens, filled)
 

@@ -32,11 +32,11 @@ class Pipeline:
         assert plan.video
         return plan.video.frames
 
-    async def answer(self, query: pb.Query) -> AsyncGenerator[str | pb.Answer, None]:
+    async def stream(self, query: pb.Query) -> AsyncGenerator[str | pb.Answer, None]:
         """Yield text as it is generated, then the answer. Closing this frees the query's work."""
         # The work runs on by itself, so a slow reader holds its answer's text and nothing else.
         events = asyncio.Queue[str | None]()
-        work = asyncio.create_task(self._answer(query, events.put_nowait))
+        work = asyncio.create_task(self.answer(query, events.put_nowait))
         work.add_done_callback(lambda _: events.put_nowait(None))
         try:
             while (piece := await events.get()) is not None:
@@ -46,7 +46,9 @@ class Pipeline:
             work.cancel()
             await asyncio.gather(work, return_exceptions=True)
 
-    async def _answer(self, query: pb.Query, write: Callable[[str], None]) -> pb.Answer:
+    async def answer(
+        self, query: pb.Query, write: Callable[[str], None] | None = None
+    ) -> pb.Answer:
         stopwatch, builder = Stopwatch(), self._prompter.builder
         validate(query)
         choices = Choices(query.choices, builder.encode) if query.choices else None
@@ -68,6 +70,7 @@ class Pipeline:
                     max_tokens=1 if choices else query.max_tokens or limits.DEFAULT_MAX_TOKENS,
                     sampling=token_sampling(query),
                     logprobs=query.logprobs if query.HasField("logprobs") else None,
+                    in_bursts=not (write or query.stop),
                 )
                 request = await held.enter_async_context(self._engine.prepared(request, stopwatch))
 
@@ -77,7 +80,8 @@ class Pipeline:
             text = reply.choose(choices) if choices else reply.write(query.stop)
             async with aclosing(text):
                 async for piece in text:
-                    write(piece)
+                    if write:
+                        write(piece)
 
         receipt = reply.answer.receipt
         receipt.media.extend(item.receipt for item in tokens)

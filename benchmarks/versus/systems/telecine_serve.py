@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 
-from benchmarks.versus.work import Job, Outcome, Reply, Setup
+from benchmarks.versus.work import QUESTIONS_AT_ONCE, Job, Outcome, Reply, Setup
 from telecine import Answer, Client, Image, Message, Video
 from telecine.demo.local_server import local_server
 from telecine.evals.generation import Generation
@@ -36,8 +36,9 @@ class Telecine:
         with Client(self.address) as client:
             client.info()
             started = time.perf_counter()
-            results = sorted(client.evaluate(queries), key=lambda result: result.index)
+            results = list(client.evaluate(queries, QUESTIONS_AT_ONCE))
             seconds = time.perf_counter() - started
+        results.sort(key=lambda result: result.index)
         if error := next(filter(None, (result.error for result in results)), None):
             raise error
         return _outcome(seconds, [result.answer for result in results if result.answer])

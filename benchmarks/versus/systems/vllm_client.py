@@ -8,7 +8,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.versus.systems.process import PeerFailed
-from benchmarks.versus.work import FILES_AT_ONCE, Item, Job, Outcome, Reply
+from benchmarks.versus.work import QUESTIONS_AT_ONCE, Item, Job, Outcome, Reply
 
 _BEST_DECODER = {"backend": "torchcodec", "seek_mode": "approximate"}
 # The text before a file may be cached. A larger share of the prompt means that the file was too.
@@ -44,7 +44,7 @@ class VllmClient:
         return aiohttp.ClientSession(self._url, timeout=aiohttp.ClientTimeout(total=None))
 
     async def _answer(self, job: Job) -> Outcome:
-        turns = asyncio.Semaphore(FILES_AT_ONCE)
+        turns = asyncio.Semaphore(max(QUESTIONS_AT_ONCE // len(job.items[0].prompts), 1))
 
         async def ask(item: Item) -> list[Reply]:
             async with turns:

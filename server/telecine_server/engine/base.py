@@ -50,6 +50,8 @@ class EngineRequest:
     # Whether to pick among the scored tokens alone. Their log-probabilities are then right only up
     # to a shared constant, so an engine need not compute the rest of the vocabulary.
     only_scored: bool = False
+    # Whether no one is waiting for each step, so that after the first they may come in bursts.
+    in_bursts: bool = False
     # Set by `Engine.prepared`: the visuals in the engine's own form, and how much of the prompt was
     # cached before any prefill that it did.
     items: Sequence[Any] = ()

@@ -17,6 +17,8 @@ from telecine_server.models.family import Layout, ModelOptions
 from telecine_server.models.tower import TowerFamily
 from telecine_server.models.vision import metadata
 
+_SHAPES_ONLY = {"do_rescale": False, "do_normalize": False}
+
 
 class Qwen3VL(TowerFamily):
     def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
@@ -48,6 +50,7 @@ class Qwen3VL(TowerFamily):
             do_sample_frames=False,
             return_metadata=True,
             input_data_format="channels_first",
+            **_SHAPES_ONLY,
         )
         grid, patch = made["video_grid_thw"][0], self.videos.patch_size
         return Layout(
@@ -60,7 +63,8 @@ class Qwen3VL(TowerFamily):
         )
 
     def image_layout(self, width: int, height: int) -> Layout:
-        made = self._processed(torch.empty(height, width, 3, dtype=torch.uint8, device="meta"))
+        blank = torch.empty(height, width, 3, dtype=torch.uint8, device="meta")
+        made = self._processed(blank, **_SHAPES_ONLY)
         grid = made["image_grid_thw"][0]
         text = self.processor.replace_image_token(made, 0)
         tokens = int(grid.prod()) // self.images.merge_size**2
@@ -70,8 +74,8 @@ class Qwen3VL(TowerFamily):
         patches: torch.Tensor = self._processed(image)["pixel_values"]
         return patches[None]
 
-    def _processed(self, image: torch.Tensor) -> Any:
-        return self.images(image, input_data_format="channels_last")
+    def _processed(self, image: torch.Tensor, **options: bool) -> Any:
+        return self.images(image, input_data_format="channels_last", **options)
 
     def encode(self, pixels: torch.Tensor, layout: Layout) -> torch.Tensor:
         if layout.kind == "image":

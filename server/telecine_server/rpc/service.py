@@ -81,7 +81,7 @@ class Service(rpc.InferenceServiceServicer):
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:  # type: ignore[override]
         async with (
             call("Generate", context),
-            aclosing(self._pipeline.answer(request.query)) as events,
+            aclosing(self._pipeline.stream(request.query)) as events,
         ):
             async for event in events:
                 if isinstance(event, str):
@@ -110,8 +110,7 @@ class Service(rpc.InferenceServiceServicer):
     async def _evaluate_one(self, request: pb.EvaluateRequest) -> pb.EvaluateResponse:
         try:
             with counted("Evaluate"):
-                *_, answer = [event async for event in self._pipeline.answer(request.query)]
-                assert isinstance(answer, pb.Answer)
+                answer = await self._pipeline.answer(request.query)
                 return pb.EvaluateResponse(id=request.id, answer=answer)
         except ServerError as error:
             failure = pb.Failure(code=grpc.StatusCode[error.code].value[0], message=str(error))

@@ -145,7 +145,7 @@ async def test_the_comparison_notices_each_fault(checkpoint, cases, tmp_path, mo
     )
     async with assemble(settings) as (service, _):
         request = wire.encode_query(query, {path: pb.Media(path=str(path))})
-        *_, answer = [event async for event in service._pipeline.answer(request)]
+        answer = await service._pipeline.answer(request)
     if fault:
         with pytest.raises(AssertionError):
             assert_matches(wire.decode_answer(answer), expected, BFLOAT16_TOLERANCE)

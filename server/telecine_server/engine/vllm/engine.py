@@ -35,6 +35,8 @@ from telecine_server.settings import Settings
 from telecine_server.single_flight import SingleFlight
 from telecine_server.timing import Stopwatch
 
+_BURST_TOKENS = 32  # Waking a task for every token of every answer would fill the event loop.
+
 
 class VllmEngine(Engine):
     name = "vllm"
@@ -140,6 +142,7 @@ class VllmEngine(Engine):
             flat_logprobs=True,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
+            stream_interval=_BURST_TOKENS if request.in_bursts else None,
         )
         name, finished = uuid.uuid4().hex, False
         prompt = engine_input(request.token_ids, request.items)

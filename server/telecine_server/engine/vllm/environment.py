@@ -26,6 +26,8 @@ def prepare_environment(device: torch.device) -> None:
             "VLLM_CPU_KVCACHE_SPACE": "2",
             # The decoders and the vision tower share these cores.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+            # Enough to bridge the gaps between a step's operations, where waking would cost more.
+            "GOMP_SPINCOUNT": "30000",
             # Runs the model in the engine's own process, which saves starting a third.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         }
