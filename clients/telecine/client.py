@@ -1,10 +1,13 @@
-"""The blocking client: AsyncClient on a thread of its own, so it also works inside a notebook."""
+"""The blocking client: AsyncClient on another thread, so it also works inside a notebook."""
 
 import asyncio
+import os
 import sys
 import threading
-from collections.abc import AsyncGenerator, Coroutine, Generator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Iterable, Sequence
+from functools import cache
 from typing import Any, Self, TypeVar
+from weakref import WeakSet
 
 from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
 from telecine.async_client import AsyncClient
@@ -12,6 +15,14 @@ from telecine.channel import Credentials
 from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Part, Query, Source, Video
 
 T = TypeVar("T")
+
+
+@cache
+def _loop_of(process: int) -> asyncio.AbstractEventLoop:
+    """Shared and never closed, since gRPC may report a cancelled call after its client has gone."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="telecine", daemon=True).start()
+    return loop
 
 
 class Client:
@@ -30,9 +41,9 @@ class Client:
                 address, credentials, timeout=timeout, reconnect_seconds=reconnect_seconds
             )
 
-        self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
-        self._thread.start()
+        self._loop, self._is_closed = _loop_of(os.getpid()), False
+        self._calls = WeakSet[asyncio.Task[Any]]()
+        self._iterations = WeakSet[AsyncGenerator[Any, None]]()
         self._client = self._wait(connect())
 
     def __enter__(self) -> Self:
@@ -43,18 +54,16 @@ class Client:
 
     def close(self) -> None:
         async def finish() -> None:
-            others = asyncio.all_tasks() - {asyncio.current_task()}
+            others = set(self._calls) - {asyncio.current_task()}
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
-            await self._loop.shutdown_asyncgens()
+            await asyncio.gather(*(each.aclose() for each in self._iterations))
             await self._client.close()
 
-        if not self._loop.is_closed():
+        if not self._is_closed:
             self._wait(finish())
-            self._loop.call_soon_threadsafe(self._loop.stop)
-            self._thread.join()
-            self._loop.close()
+            self._is_closed = True
 
     def info(self) -> ServerInfo:
         return self._wait(self._client.info())
@@ -89,8 +98,17 @@ class Client:
     ) -> Generator[Result, None, None]:
         return self._iterate(self._client.evaluate(queries, concurrency))
 
+    async def _tracked(self, work: Awaitable[T]) -> T:
+        task = asyncio.current_task()
+        assert task
+        self._calls.add(task)
+        return await work
+
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        if self._is_closed:
+            work.close()
+            raise RuntimeError("the client is closed")
+        future = asyncio.run_coroutine_threadsafe(self._tracked(work), self._loop)
         try:
             return future.result()
         finally:
@@ -98,13 +116,14 @@ class Client:
 
     def _iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         async def next_item() -> T | None:
+            self._iterations.add(items)
             return await anext(items, None)
 
         while (item := self._wait(next_item())) is not None:
             try:
                 yield item
             except GeneratorExit:
-                if self._loop.is_running() and not sys.is_finalizing():
+                if not (self._is_closed or sys.is_finalizing()):
                     # Not waited for: the garbage collector may get here on the loop's own thread.
-                    asyncio.run_coroutine_threadsafe(items.aclose(), self._loop)
+                    asyncio.run_coroutine_threadsafe(self._tracked(items.aclose()), self._loop)
                 raise

@@ -22,4 +22,4 @@ class RequestError(TelecineError):
 
 
 class Unreached(RequestError):
-    """There was no connection, so the request cannot be what took the server down."""
+    """The request was never sent, so it cannot be what took the server down."""

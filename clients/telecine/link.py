@@ -7,7 +7,7 @@ from typing import TypeVar
 from telecine import wire
 from telecine.answer import Answer, FramePlan, ServerInfo, Transcript
 from telecine.channel import Credentials, make_stub, open_channel
-from telecine.errors import RequestError
+from telecine.errors import RequestError, Unreached
 from telecine.evaluation_stream import EvaluationStream
 from telecine.local_files import LocalFiles
 from telecine.query import LocalFile, MediaId, Query, ServerPath, Source, Video
@@ -45,8 +45,13 @@ class Link:
         self.channel = open_channel(address, shared.credentials, named)
         self._stub = make_stub(self.channel, shared.credentials, shared.timeout)
         self._uploads = Uploads(self._stub)
+        self._known: ServerInfo | None = None
 
     async def info(self) -> ServerInfo:
+        self._known = await self._ask_info()
+        return self._known
+
+    async def _ask_info(self) -> ServerInfo:
         with wire.calling(self.address):
             return wire.decode_info(await self._stub.GetServerInfo(pb.GetServerInfoRequest()))
 
@@ -107,9 +112,12 @@ class Link:
 
         async def send(query: pb.Query) -> Answer:
             nonlocal stream
-            if stream and stream.has_ended:
-                stream.close()
-                stream = None
+            if (ended := stream) and ended.has_ended:
+                # With no query on it, nothing else has noticed that the server went away.
+                if self._known and self._known.difference(await self._ask_info()):
+                    raise Unreached("UNAVAILABLE", f"the server at {self.address} has changed")
+                ended.close()
+                stream = None if stream is ended else stream
             stream = stream or EvaluationStream(self._stub, self.address)
             return await stream.answer(query)
 

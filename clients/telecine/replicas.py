@@ -123,6 +123,12 @@ class Replicas(Generic[S]):
         self._has_met, self.live, self._unlike = False, {}, None
         infos = await asyncio.gather(*(server.info() for server in self.named.values()))
         self.info = infos[0]
+        for address, info in zip(self.named, infos, strict=True):
+            # Not among one address's replicas, where it follows each GPU's free memory.
+            if info.max_model_len != self.info.max_model_len:
+                self._unlike = self._differing(
+                    address, self.info.difference(info) or "max_model_len"
+                )
         faults = [
             fault
             for faults in await asyncio.gather(*map(self._look, self.named, infos))
@@ -159,8 +165,6 @@ class Replicas(Generic[S]):
 
     def _admit(self, name: str, server: S, info: ServerInfo) -> None:
         unlike = self.info.difference(info)
-        if not self._has_met and self.info.max_model_len != info.max_model_len:
-            unlike = unlike or "max_model_len"
         if not unlike:
             self.live[name], self._unlike = server, None if self._has_met else self._unlike
         elif self._has_met:
@@ -169,9 +173,12 @@ class Replicas(Generic[S]):
                 log.warning("%s, and is left out", cause)
             self._unlike = RequestError("UNAVAILABLE", cause)
         else:
-            cause = f"{server.address} and {next(iter(self.named))} differ in {unlike}"
-            self._unlike = RequestError("UNAVAILABLE", cause)
+            self._unlike = self._differing(server.address, unlike)
         self._tell()
+
+    def _differing(self, address: str, field: str) -> RequestError:
+        first = next(iter(self.named))
+        return RequestError("UNAVAILABLE", f"{address} and {first} differ in {field}")
 
     def _watch(self, named: str) -> None:
         async def until_whole() -> None:

@@ -20,6 +20,12 @@ class Directory(rpc.InferenceServiceServicer):
         self.listings: list[Listing | None] = [None] * replicas
         self.info = pb.GetServerInfoResponse()
 
+    def describe(self, info: pb.GetServerInfoResponse) -> None:
+        """As the first replica does, with the context that all of them have room for."""
+        if not self.info.model:
+            self.info = info
+        self.info.max_model_len = min(self.info.max_model_len, info.max_model_len)
+
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Context
     ) -> pb.GetServerInfoResponse:

@@ -10,6 +10,7 @@ from typing import Any
 
 from google.protobuf.json_format import Parse
 
+from telecine_proto import pb
 from telecine_server import app, metrics
 from telecine_server.errors import CannotStart
 from telecine_server.fleet.cluster import on_ray
@@ -149,8 +150,7 @@ class Supervisor:
             outcome = Outcome(error="Ray lost it")
         if outcome.error:
             raise CannotStart(f"replica {number} on {place.host} cannot start: {outcome.error}")
-        if not self._directory.info.model:
-            Parse(outcome.info, self._directory.info)
+        self._directory.describe(Parse(outcome.info, pb.GetServerInfoResponse()))
         grpc = self._listen._replace(host=hosts[0], port=outcome.grpc_port)
         page = metrics_address(hosts[1], outcome.metrics_port, self._access)
         self._list(number, Listing(grpc, page, is_local))

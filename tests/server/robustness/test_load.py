@@ -129,3 +129,15 @@ def test_a_stream_that_is_not_read_holds_no_place_in_the_engine(small_server):
         next(call)
         idle(small_server)
         assert list(call)[-1].answer.receipt.generated_tokens == 300
+
+
+def test_clients_can_come_and_go_beside_each_other(small_server, caplog):
+    queries = [Query([Message("Hello")], max_tokens=2)] * 4
+    for _ in range(30):
+        with Client(small_server.address) as client:
+            unfinished = client.evaluate(queries)
+            assert next(unfinished).answer
+        assert small_server.client.generate(queries[0]).text
+    assert not caplog.records
+    with pytest.raises(RuntimeError, match="closed"):
+        client.info()

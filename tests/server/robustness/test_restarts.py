@@ -1,12 +1,13 @@
 """Stopping, killing and restarting the server under a run."""
 
+import asyncio
 import resource
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from telecine import Client, Message, Query, RequestError
+from telecine import AsyncClient, Client, Message, Query, RequestError
 from tests.support.evals import part_way, records, results
 from tests.support.servers import assert_refused, serving, telecine
 from tests.support.tiny_families import write_family
@@ -88,3 +89,19 @@ def test_two_clients_cannot_write_one_run(small_server, made, tmp_path):
     with part_way(arguments, run, 1) as first:
         first.send_signal(signal.SIGSTOP)
         assert_refused(telecine(*arguments), "another telecine is writing")
+
+
+@pytest.mark.full
+async def test_an_idle_stream_does_not_go_on_with_another_model(small_model, tmp_path):
+    other = write_family("internvl", tmp_path / "other", lambda model: model.lm_head.weight.mul_(2))
+    query = Query([Message("Hello")], max_tokens=1)
+    with serving(small_model, "transformers", tmp_path) as first:
+        async with AsyncClient(first.address, reconnect_seconds=60) as client:
+            with client.batch() as answer:
+                await answer(query)
+                first.process.kill()
+                first.process.wait()
+                with serving(other, "transformers", tmp_path, "--listen", first.address):
+                    await asyncio.sleep(0.5)  # For the loop to see that the stream has ended.
+                    with pytest.raises(RequestError, match="another model_digest"):
+                        await answer(query)

@@ -48,7 +48,7 @@ async def caption_all(
     generation, groups = Generation(max_tokens), []
     for url, path in images.items():
         query = partial(generation.query, url, [Message([Image(path), _CAPTION_PROMPT])])
-        groups.append(Group(url, 0, [Item.asking(url, query)]))
+        groups.append(Group(url, 0, [Item.asking(url, query)], Image(path)))
     settings = {"prompt": _CAPTION_PROMPT, "max_tokens": max_tokens}
     with captioner.open_run(folder.path / "captions", settings) as captions:
         await captioner.run(groups, captions, "captions")
