@@ -12,6 +12,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks.versus.cases import SLOW_SYSTEMS
 from benchmarks.versus.display import lines, write_chart
 from benchmarks.versus.host import describe_host
@@ -21,7 +23,7 @@ from benchmarks.versus.inputs.own_videos import own_videos
 from benchmarks.versus.inputs.tiny_models import TINY_MODELS, write_tiny
 from benchmarks.versus.options import chosen_cases, parse
 from benchmarks.versus.results import Results, is_sound
-from benchmarks.versus.schedule import Schedule
+from benchmarks.versus.schedule import Schedule, together
 from benchmarks.versus.work import Setup
 from telecine.errors import TelecineError
 from telecine.evals.video_mme.dataset import read_dataset
@@ -50,13 +52,13 @@ def _measure(args: argparse.Namespace, schedule: Schedule, workspace: Path) -> N
         name: str(write_tiny(name, workspace / name)) if name in TINY_MODELS else name
         for name in dict.fromkeys(model for case in schedule.cases for model in case.models)
     }
-    for system in args.systems:
-        repeats = args.slow_repeats if system in SLOW_SYSTEMS else args.repeats
-        (log := args.out / f"{system}.log").unlink(missing_ok=True)
+    for systems in together(args.systems, torch.cuda.is_available()):
+        repeats = args.slow_repeats if systems[0] in SLOW_SYSTEMS else args.repeats
+        (log := args.out / f"{'+'.join(systems)}.log").unlink(missing_ok=True)
         for name, model in models.items():
             peers = args.lmms_eval_python, args.vllm_best_arguments, args.vllm_decode_threads
             setup = Setup(model, args.dtype, args.max_model_len, workspace, log, *peers)
-            schedule.run(system, name, setup, repeats)
+            schedule.run(systems, name, setup, repeats)
 
 
 def main() -> None:
