@@ -113,18 +113,18 @@ class AsyncClient:
         if concurrency < 1:
             raise ValueError(f"concurrency must be at least 1, not {concurrency}")
         running: set[asyncio.Task[Result]] = set()
+        finished = asyncio.Queue[asyncio.Task[Result]]()  # asyncio.wait would visit every task.
         with self.batch() as answer:
             waiting = (partial(_result, n, answer, query) for n, query in enumerate(queries))
             try:
                 while True:
-                    starting = islice(waiting, concurrency - len(running))
-                    running.update(asyncio.create_task(start()) for start in starting)
+                    for start in islice(waiting, concurrency - len(running)):
+                        running.add(task := asyncio.create_task(start()))
+                        task.add_done_callback(finished.put_nowait)
                     if not running:
                         return
-                    done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-                    for task in done:
-                        running.remove(task)
-                        yield task.result()
+                    running.remove(task := await finished.get())
+                    yield task.result()
             finally:
                 for task in running:
                     task.cancel()
