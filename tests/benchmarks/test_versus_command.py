@@ -46,8 +46,9 @@ def test_the_command_at_a_toy_size(tmp_path):
 
     summary = json.loads((tmp_path / "build/versus/results.json").read_text())
     cold, subtitles, images = (case["rows"] for case in summary["cases"])
-    for row in cold["vllm-best"], subtitles["one-setting"], images["vllm-best"]:
-        assert row["seconds"]["runs"] == 2 and row["met"] is not None
+    rows = cold["vllm-best"], subtitles["one-setting"], images["vllm-best"]
+    assert [row["seconds"]["runs"] for row in rows] == [2, 2, 6]
+    assert None not in [row["met"] for row in rows]
     assert [reply["output_tokens"] for reply in images["vllm-best"]["first_run"]] == [20, 20]
     tokens = subtitles["both-settings"]["details"]
     assert tokens["prompt_tokens_with_subtitles"] > tokens["prompt_tokens_without_subtitles"]

@@ -70,7 +70,8 @@ class PromptBuilder:
         short = self._guarded.encode_prompt(self._placeholders.sub(lambda _: next(stand_ins), text))
         marks = [n for n, token in enumerate(short) if token in self._family.visual_token_ids]
         token_ids, positions, done = list[int](), [], 0
-        for mark, stretch in zip(marks, stretches, strict=True):
+        # A blank layout, which measures the rest of a prompt, has no mark.
+        for mark, stretch in zip(marks, (s for s in stretches if s.token_ids), strict=True):
             token_ids += short[done:mark]
             positions.append(stretch.positions + len(token_ids))
             token_ids += stretch.token_ids
@@ -79,6 +80,8 @@ class PromptBuilder:
         return Prompt(token_ids, positions, len(token_ids))
 
     def _stretch(self, layout: Layout) -> _Stretch:
+        if not layout.tokens:
+            return _Stretch(layout.text, [], np.empty(0, np.intp))
         if (stretch := self._stretches.get(layout)) is None:
             text, visual = layout.text, self._family.visual_token_ids
             names = filter(None, map(self.tokenizer.id_to_token, visual))

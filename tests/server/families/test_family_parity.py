@@ -138,6 +138,7 @@ async def test_the_comparison_notices_each_fault(checkpoint, cases, tmp_path, mo
         | {
             "decoder": "pyav",
             "decode_timeout": 60,
+            "replicas_on_host": 1,
             "sampler": "auto",
             "cache_dir": tmp_path,
             "media_roots": [path.parent],
