@@ -137,7 +137,7 @@ def test_clients_can_come_and_go_beside_each_other(small_server, caplog):
         with Client(small_server.address) as client:
             unfinished = client.evaluate(queries)
             assert next(unfinished).answer
-        assert small_server.client.generate(queries[0]).text
+        assert small_server.client.generate(queries[0]).receipt.generated_tokens
     assert not caplog.records
     with pytest.raises(RuntimeError, match="closed"):
         client.info()
