@@ -12,8 +12,12 @@ def write_questions(path, videos, each=3):
     return path
 
 
+def skipped_box(stamp):
+    """An MP4 `free` box, to end a file with. Readers of other formats stop before they reach it."""
+    return (8 + len(stamp)).to_bytes(4) + b"free" + stamp
+
+
 def distinct_copy(video, path, number):
-    """An MP4 or JPEG with the same pictures and another hash, by a box that readers skip."""
-    box = (16).to_bytes(4, "big") + b"free" + number.to_bytes(8, "big")
-    path.write_bytes(video.read_bytes() + box)
+    """An MP4 or JPEG with the same pictures and another hash."""
+    path.write_bytes(video.read_bytes() + skipped_box(number.to_bytes(8)))
     return path

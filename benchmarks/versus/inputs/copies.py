@@ -10,6 +10,7 @@ from benchmarks.versus.inputs.own_images import INSTRUCTION
 from benchmarks.versus.work import Item
 from telecine.evals.video_mme.entries import Entry, File
 from telecine.evals.video_mme.prompt import prompt
+from tests.support.questions import skipped_box
 
 
 def copy_videos(entries: Sequence[Entry], folder: Path, stamp: str) -> list[Item]:
@@ -34,9 +35,8 @@ def copy_images(images: Sequence[Path], folder: Path, stamp: str) -> list[Item]:
 
 
 def _copy(source: File, target: Path, stamp: str) -> None:
-    """The stamp is an MP4 `free` box. Readers of other formats stop before they reach it."""
     with source.open("rb") as original, target.open("wb") as copy:
         shutil.copyfileobj(original, copy)
-        copy.write((8 + len(stamp)).to_bytes(4) + b"free" + stamp.encode("ascii"))
+        copy.write(skipped_box(stamp.encode("ascii")))
         copy.flush()
         os.fsync(copy.fileno())  # Or the disk would still be writing while a system is timed.
