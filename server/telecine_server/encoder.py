@@ -58,7 +58,9 @@ class Encoder:
 
     async def image(self, image: Frame, layout: Layout, stopwatch: Stopwatch) -> torch.Tensor:
         with stopwatch.stage("pixels"):  # On the host, so the tower's thread need not wait for it.
-            pixels = await asyncio.to_thread(self._family.image_pixels, torch.as_tensor(image))
+            pixels = await asyncio.to_thread(
+                self._family.image_pixels, torch.as_tensor(image), layout
+            )
         tokens, filled = self._room_for(layout), 0
         for batch in pixels.split(self._chunk(_TILE)):
             filled += await self._encode(batch, layout, tokens[filled:], stopwatch)
@@ -161,7 +163,7 @@ class FrameKeeper:
 
         def keep(frame: Frame) -> None:
             rgb = torch.as_tensor(as_rgb(frame, track)).cpu()
-            next(places).copy_(resized(rgb[None], steps)[0].permute(1, 2, 0))
+            next(places).copy_(resized(rgb[None], steps.sizes, steps.resample)[0].permute(1, 2, 0))
 
         async for frame in frames:
             with stopwatch.stage("pixels"):

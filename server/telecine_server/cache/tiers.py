@@ -34,7 +34,7 @@ class Tier(ABC):
 
     @abstractmethod
     async def put(self, key: str, tokens: torch.Tensor) -> None:
-        """Keep the tokens if they fit. The caller holds a pin on the key."""
+        """Keep the tokens if they fit. Do not cancel it: a draft must outlive its writer."""
 
 
 class MemoryTier(Tier):
@@ -49,9 +49,10 @@ class MemoryTier(Tier):
     async def put(self, key: str, tokens: torch.Tensor) -> None:
         if tokens.nbytes <= self.budget.limit:
             with suppress(torch.OutOfMemoryError):
-                moved = await asyncio.to_thread(lambda: tokens.to(self._device))
-                if self.budget.admit(key, moved.nbytes):
-                    self._entries[key] = moved
+                if tokens.device.type != self._device.type:
+                    tokens = await asyncio.to_thread(lambda: tokens.to(self._device))
+                if self.budget.admit(key, tokens.nbytes):
+                    self._entries[key] = tokens
 
     def _evict(self, key: str) -> None:
         del self._entries[key]
@@ -84,11 +85,8 @@ class DiskTier(Tier):
         if size > self.budget.limit:
             return
         oldest = self._folder.first_to_go(size)
-        if oldest is None or self._evicted.may_replace(key, oldest):
-            # The thread cannot be stopped, so the draft must outlive a cancelled query.
-            await asyncio.shield(self._store(key, tokens))
-
-    async def _store(self, key: str, tokens: torch.Tensor) -> None:
+        if oldest is not None and not self._evicted.may_replace(key, oldest):
+            return
         try:
             with self._folder.draft() as draft:
                 await asyncio.to_thread(_write, draft, key, tokens)

@@ -1,5 +1,6 @@
 """Reads a still image as transformers does: upright by its EXIF tag, in RGB."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,14 +35,29 @@ def _open(path: str) -> Iterator[Image.Image]:
 def image_size(path: str) -> tuple[int, int]:
     """The upright width and height."""
     with _open(path) as image:
-        sideways = image.getexif().get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
+        # A PNG's own method decodes the picture, to see whether an EXIF tag follows it.
+        is_all_known = image.format == "PNG" and not _anything_follows_pixels(path)
+        exif = Image.Image.getexif(image) if is_all_known else image.getexif()
+        sideways = exif.get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
         # Pillow reports a TIFF's size as already upright.
         return image.size[::-1] if sideways and image.format != "TIFF" else image.size
 
 
+def _anything_follows_pixels(png: str) -> bool:
+    with Path(png).open("rb") as file:
+        file.seek(8)
+        have_begun = False
+        while (header := file.read(8)) and (kind := header[4:]) != b"IEND":
+            if have_begun and kind != b"IDAT":
+                return True
+            have_begun = kind == b"IDAT"
+            file.seek(int.from_bytes(header[:4]) + 4, os.SEEK_CUR)  # With its checksum.
+    return False
+
+
 def read_image(path: str) -> NDArray[np.uint8]:
-    with _open(path) as stored:
-        image = ImageOps.exif_transpose(stored)
+    with _open(path) as image:
+        ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.asarray(image.convert("RGB"))
+        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

@@ -85,8 +85,11 @@ async def _write(path: Path, first: pb.UploadMediaRequest, rest: Chunks) -> str:
     with path.open("wb") as file:
         # Each reading of the field copies it.
         while request and (received := received + len(chunk := request.chunk)) <= first.size:
-            await asyncio.to_thread(append, file, chunk)
-            request = await _next(rest)
+            writing = asyncio.get_running_loop().run_in_executor(None, append, file, chunk)
+            try:
+                request = await _next(rest)
+            finally:
+                await writing
     # A cancelled stream ends just as a finished one does.
     if received != first.size:
         raise InvalidRequest(f"the upload has {received} bytes, not the stated {first.size}")

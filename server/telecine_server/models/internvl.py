@@ -52,7 +52,7 @@ class InternVL(TowerFamily):
         text = self.processor.replace_image_token({"num_patches": [tiles]}, 0)
         return Layout("image", text, tiles * self.processor.image_seq_length)
 
-    def image_pixels(self, image: torch.Tensor) -> torch.Tensor:
+    def image_pixels(self, image: torch.Tensor, layout: Layout) -> torch.Tensor:
         made = self.images(
             image, return_tensors="pt", input_data_format="channels_last", **self._tiling
         )

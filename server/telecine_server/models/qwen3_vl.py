@@ -14,6 +14,7 @@ from transformers.initialization import no_init_weights
 from telecine_server.decode.index import FrameIndex
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.family import Layout, ModelOptions
+from telecine_server.models.host_pixels import resized
 from telecine_server.models.tower import TowerFamily
 from telecine_server.models.vision import metadata
 
@@ -63,19 +64,20 @@ class Qwen3VL(TowerFamily):
         )
 
     def image_layout(self, width: int, height: int) -> Layout:
-        blank = torch.empty(height, width, 3, dtype=torch.uint8, device="meta")
-        made = self._processed(blank, **_SHAPES_ONLY)
+        blank = torch.empty(3, height, width, device="meta")
+        made = self.images(blank, input_data_format="channels_first", **_SHAPES_ONLY)
         grid = made["image_grid_thw"][0]
         text = self.processor.replace_image_token(made, 0)
         tokens = int(grid.prod()) // self.images.merge_size**2
         return Layout("image", text, tokens, fields={"image_grid_thw": grid})
 
-    def image_pixels(self, image: torch.Tensor) -> torch.Tensor:
-        patches: torch.Tensor = self._processed(image)["pixel_values"]
+    def image_pixels(self, image: torch.Tensor, layout: Layout) -> torch.Tensor:
+        _, height, width = (layout.fields["image_grid_thw"] * self.images.patch_size).tolist()
+        # The processor would part the channels first, which triples the time of the same resize.
+        (small,) = resized(image[None], [(height, width)], self.images.resample).contiguous()
+        made = self.images(small, input_data_format="channels_first", do_resize=False)
+        patches: torch.Tensor = made["pixel_values"]
         return patches[None]
-
-    def _processed(self, image: torch.Tensor, **options: bool) -> Any:
-        return self.images(image, input_data_format="channels_last", **options)
 
     def encode(self, pixels: torch.Tensor, layout: Layout) -> torch.Tensor:
         if layout.kind == "image":

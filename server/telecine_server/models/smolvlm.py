@@ -43,7 +43,7 @@ class SmolVLM(TowerFamily):
         text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
         return Layout("image", text, max(tiles, 1) * self.processor.image_seq_len)
 
-    def image_pixels(self, image: torch.Tensor) -> torch.Tensor:
+    def image_pixels(self, image: torch.Tensor, layout: Layout) -> torch.Tensor:
         made = self.images(
             image, return_tensors="pt", do_pad=False, input_data_format="channels_last"
         )

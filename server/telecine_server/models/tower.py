@@ -27,7 +27,7 @@ class TowerFamily(VisionFamily, ABC):
     token_width: int
 
     @abstractmethod
-    def image_pixels(self, image: torch.Tensor) -> torch.Tensor:
+    def image_pixels(self, image: torch.Tensor, layout: Layout) -> torch.Tensor:
         """The tower's input for an image of [height, width, 3], as a batch."""
 
     @abstractmethod

@@ -61,6 +61,31 @@ async def test_a_damaged_file_is_a_miss_and_is_written_again(tmp_path, damage):
     assert await source_of(new_cache(tmp_path), "a") == "disk"
 
 
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_tokens_are_used_while_they_are_stored(tmp_path, is_cancelled):
+    used, stored = asyncio.Event(), asyncio.Event()
+
+    class SlowDisk(DiskTier):
+        async def put(self, key, tokens):
+            await used.wait()
+            await super().put(key, tokens)
+            stored.set()
+
+    async def use():
+        async with hold(VisualCache([SlowDisk(tmp_path, 2 * ENTRY_BYTES)]), "a"):
+            used.set()
+
+    async with asyncio.timeout(30):
+        query = asyncio.create_task(use())
+        await used.wait()
+        if is_cancelled:
+            query.cancel()
+            await stored.wait()
+        else:
+            await query
+    assert await source_of(new_cache(tmp_path), "a") == "disk"
+
+
 class Maker:
     def __init__(self):
         self.calls, self.cancelled, self.started = 0, False, asyncio.Event()

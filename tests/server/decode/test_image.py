@@ -24,6 +24,24 @@ def test_images_are_read_as_transformers_reads_them(tmp_path, name, mode, orient
     assert np.array_equal(read_image(path), np.asarray(expected))
 
 
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_png_is_decoded_for_its_size_only_if_a_tag_may_follow(tmp_path, is_last):
+    path, exif, picture = tmp_path / "a.png", Image.Exif(), ball("red")
+    exif[ExifTags.Base.Orientation] = 6
+    picture.save(path, exif=exif)
+    data = path.read_bytes()
+    start, pixels, end = (data.index(kind) - 4 for kind in (b"eXIf", b"IDAT", b"IEND"))
+    if is_last:
+        path.write_bytes(data[:start] + data[pixels:end] + data[start:pixels] + data[end:])
+        assert read_image(str(path)).shape[:2] == picture.size
+        assert image_size(str(path)) == picture.size[::-1]
+    else:
+        path.write_bytes(data[:start] + data[pixels : pixels + 8].ljust(end - pixels) + data[end:])
+        assert image_size(str(path)) == picture.size
+        with pytest.raises(InvalidRequest, match="damaged"):
+            read_image(str(path))
+
+
 def test_16_bit_grey_keeps_its_shades(tmp_path):
     Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(tmp_path / "a.png")
     assert read_image(str(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 128, 255]

@@ -108,7 +108,8 @@ def test_tensor_parallel_gives_the_same_answers(exam, tmp_path):
     model = write_family("qwen3_vl", tmp_path / "model")
     query = Query([Message([Video(exam.videos[0], 4), "What?"])], max_tokens=4, logprobs=0)
     env, answers = os.environ | {"TRITON_INTERPRET": "0"}, []
-    for engine, *options in ["transformers"], ["vllm", "--tensor-parallel", 2]:
+    sharded = "--tensor-parallel", 2, "--vllm-option", "distributed_executor_backend=mp"
+    for engine, *options in ["transformers"], ["vllm", *sharded]:
         with serving(model, engine, tmp_path, "--dtype=float32", *options, env=env) as server:
             answers.append(server.client.generate(query).logprobs)
             workers = sum("Worker" in process.name() for process in family(server))

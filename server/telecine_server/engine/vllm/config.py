@@ -51,8 +51,6 @@ def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
             "mm_processor_cache_gb": 0,
             "skip_mm_profiling": True,
         }
-    if is_sharded:  # Shared tokens reach only this host's processes.
-        fixed["distributed_executor_backend"] = "mp"
     if lora:
         rank = next((rank for rank in _LORA_RANKS if rank >= lora.rank), lora.rank)
         fixed |= {"enable_lora": True, "max_lora_rank": rank}
@@ -64,6 +62,8 @@ def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
             raise CannotStart(f"vLLM's {name} is telecine's to set: see telecine serve --help")
 
     options = _defaults(family, settings, runs_tower) | settings.vllm_options | fixed
+    if is_sharded:  # Shared tokens reach only this host's processes.
+        options.setdefault("distributed_executor_backend", "mp")
     arguments = AsyncEngineArgs(**options)
     config = arguments.create_engine_config()
     if config.model_config.runner_type != "generate" or config.model_config.is_encoder_decoder:

@@ -22,8 +22,8 @@ def proven_head(model: Any, vocabulary: int) -> torch.Tensor:
     """
     layers = {name.rpartition(".")[2]: module for name, module in model.named_modules()}
     layer = layers.get("lm_head") or layers["embed_tokens"]
-    if not isinstance(layer.quant_method, UnquantizedEmbeddingMethod) or layer.tp_size > 1:
-        raise ValueError("the LM head is quantised or sharded")
+    if not isinstance(layer.quant_method, UnquantizedEmbeddingMethod):
+        raise ValueError("the LM head is quantised")
     head: torch.Tensor = layer.weight.data[:vocabulary]
     random = torch.Generator().manual_seed(0)
     hidden = torch.randn(ROW_BLOCKS[-1], head.shape[1], generator=random).to(head)
