@@ -1,9 +1,12 @@
 import json
 import re
 import socket
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from PIL import Image
@@ -115,3 +118,13 @@ def test_demo(tmp_path):
     assert with_["Information Synopsis"]["correct"] > without["Information Synopsis"]["correct"]
     assert "not ConTextual" in run.stdout
     assert "$7" in (tmp_path / "contextual-run" / "responses.json").read_text()
+
+
+def test_a_terminated_demo_takes_its_server_with_it():
+    command = sys.executable, "-m", "telecine", "demo"
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as demo:
+        assert any("loading" in line for line in demo.stderr)
+        (server,) = psutil.Process(demo.pid).children()
+        demo.terminate()
+        demo.wait(60)
+    assert not server.is_running()

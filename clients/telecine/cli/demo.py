@@ -1,5 +1,6 @@
 """`telecine demo`."""
 
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -25,6 +26,8 @@ def demo(
     """Make a few clips and pictures, serve a small model, evaluate it and print the reports."""
     if out and out.exists() and any(out.iterdir()):
         raise TelecineError(f"{out} is not empty: choose another --out")
+    for stop in signal.SIGTERM, signal.SIGHUP:
+        signal.signal(stop, signal.default_int_handler)  # Or the server would be left running.
     with using_server_package(), tempfile.TemporaryDirectory(prefix="telecine-demo-") as scratch:
         from telecine.demo import clips, signs
         from telecine.demo.local_server import local_server
