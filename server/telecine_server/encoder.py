@@ -143,7 +143,8 @@ class FrameKeeper:
     pixels_name = "frames"
 
     def nbytes(self, layout: Layout, frames: int) -> int:
-        return frames * 3 * layout.steps.patch[0] * layout.steps.patch[1] if layout.steps else 0
+        assert layout.steps
+        return frames * 3 * layout.steps.patch[0] * layout.steps.patch[1]
 
     async def image(self, image: Frame, layout: Layout, stopwatch: Stopwatch) -> torch.Tensor:
         return torch.as_tensor(image)[None]

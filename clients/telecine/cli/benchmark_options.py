@@ -35,7 +35,6 @@ RequestsPerMinute = Annotated[float | None, Option(min=0.1, metavar="N", help="F
 ExtraBody = Annotated[
     str | None, Option(metavar="JSON", help="More fields for the URL's requests.")
 ]
-AtOnce = Annotated[int, Option(min=1, max=256, help="For each server.")]
 Reconnect = Annotated[float, Option(min=0, help="How long to wait for a server that goes away.")]
 
 MaxTokens = Annotated[int | None, Option(min=1, show_default="the benchmark's")]

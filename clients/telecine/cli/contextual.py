@@ -15,6 +15,10 @@ from telecine.query import DEFAULT_SERVER
 
 if TYPE_CHECKING:
     from telecine.evals.contextual.assessment import Assessment
+    from telecine.evals.models.model import Target
+
+# Each step of a long answer costs a server much the same for many items as for few.
+_AT_ONCE, _AT_ONCE_FOR_A_URL = 128, 16
 
 
 class Baseline(StrEnum):
@@ -23,6 +27,15 @@ class Baseline(StrEnum):
     layout_ocr_caption = "layout-ocr-caption"
 
 
+AtOnce = Annotated[
+    int | None,
+    Option(
+        min=1,
+        max=256,
+        help="For each server.",
+        show_default=f"{_AT_ONCE}, or {_AT_ONCE_FOR_A_URL} for a URL",
+    ),
+]
 JudgeAddress = Annotated[str | None, Option(metavar="ADDRESS", help="HOST:PORT, or a URL.")]
 JudgePrompt = Annotated[Path | None, Option(metavar="FILE", help="In place of telecine's rubric.")]
 JudgeImage = Annotated[bool, Option("--judge-image", help="Show the judge the image too.")]
@@ -76,7 +89,7 @@ def contextual(
     key_env: common.KeyEnv = None,
     requests_per_minute: common.RequestsPerMinute = None,
     extra_body: common.ExtraBody = None,
-    at_once: common.AtOnce = 16,
+    at_once: AtOnce = None,
     reconnect_seconds: common.Reconnect = common.RECONNECT_SECONDS,
 ) -> None:
     """Run ConTextual. The same command again resumes."""
@@ -90,11 +103,11 @@ def contextual(
         generation=common.generation(context, MAX_TOKENS),
         images=images,
         baseline=baseline.value if baseline else None,
-        captioner=common.target(context, [captioner], at_once, "captioner") if captioner else None,
+        captioner=_target(context, [captioner], "captioner") if captioner else None,
         shots=shots,
         examples=examples,
     )
-    target = common.target(context, server or [DEFAULT_SERVER], at_once)
+    target = _target(context, server or [DEFAULT_SERVER])
     report = asyncio.run(evaluate(ConTextual(data, options, _assessment(context)), target, out))
     show_report(report)
     check_answered(report)
@@ -113,7 +126,7 @@ def judge(
     judge_extra_body: common.ExtraBody = None,
     metric: Metrics = None,
     ratings: Ratings = None,
-    at_once: common.AtOnce = 16,
+    at_once: AtOnce = None,
     reconnect_seconds: common.Reconnect = common.RECONNECT_SECONDS,
 ) -> None:
     """Judge or score a finished ConTextual run, without answering again."""
@@ -126,6 +139,13 @@ def judge(
     show_report(asyncio.run(assess(run, _assessment(context))))
 
 
+def _target(context: typer.Context, addresses: list[str], role: str = "") -> "Target":
+    from telecine.evals.models.model import is_url
+
+    usual = _AT_ONCE_FOR_A_URL if any(map(is_url, addresses)) else _AT_ONCE
+    return common.target(context, addresses, context.params["at_once"] or usual, role)
+
+
 def _assessment(context: typer.Context) -> "Assessment":
     from telecine.evals.contextual import judging, verdicts
     from telecine.evals.contextual.assessment import Assessment
@@ -136,7 +156,7 @@ def _assessment(context: typer.Context) -> "Assessment":
     if given["judge"]:
         file = given["judge_prompt"]
         chosen = judging.Judge(
-            common.target(context, [given["judge"]], given["at_once"], "judge"),
+            _target(context, [given["judge"]], "judge"),
             read_template(Path(file), verdicts.BLANKS) if file else verdicts.RUBRIC,
             given["judge_image"],
             given["judge_max_tokens"] or judging.MAX_TOKENS,

@@ -69,7 +69,7 @@ def video_mme(
     key_env: common.KeyEnv = None,
     requests_per_minute: common.RequestsPerMinute = None,
     extra_body: common.ExtraBody = None,
-    videos_at_once: common.AtOnce = 8,
+    videos_at_once: Annotated[int, Option(min=1, max=256, help="For each server.")] = 8,
     reconnect_seconds: common.Reconnect = common.RECONNECT_SECONDS,
     preview_frames: Annotated[int, Option(min=0, max=64, help="Of each video, in the report.")] = 8,
 ) -> None:

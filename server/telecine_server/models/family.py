@@ -34,7 +34,7 @@ class Layout:
     kind: Kind
     text: str  # What the processor puts in place of the chat template's placeholder.
     tokens: int  # How many of the text's tokens stand for visual embeddings.
-    steps: PixelSteps | None = None  # For a video. An image goes through the processor itself.
+    steps: PixelSteps | None = None  # A tower's images have none: its processor does the work.
     # What the language model needs to know of it besides, such as its grid, by vLLM's names.
     fields: Mapping[str, Any] = field(default_factory=dict)
     lead: int = 0  # Tokens before the first visual one that vLLM must count as part of it.

@@ -33,7 +33,7 @@ class General(VisionFamily):
                 f"{count} frames of {size[1]}x{size[0]} are over {MAX_KEPT_FRAME_BYTES >> 30} GiB. "
                 f"They would fit with max_pixels {MAX_KEPT_FRAME_BYTES // 3 // count}"
             )
-        steps = PixelSteps((size,), Image.Resampling.BICUBIC, (1,) * 3, (0,) * 3, size)
+        steps = _kept_at(size)
         if "video" not in self.modalities:
             return Layout("video", "", count * self._measure(0, size), steps, as_images=count)
         fields = {name: value for name, value in metadata(index, indices).items() if value}
@@ -42,7 +42,7 @@ class General(VisionFamily):
     def image_layout(self, width: int, height: int) -> Layout:
         if "image" not in self.modalities:
             raise self._takes_no("image")
-        return Layout("image", "", self._measure(0, (height, width)))
+        return Layout("image", "", self._measure(0, (height, width)), _kept_at((height, width)))
 
     def _video_tokens(self, count: int, size: tuple[int, int]) -> int:
         two, four = self._measure(2, size), self._measure(4, size)
@@ -69,3 +69,7 @@ class General(VisionFamily):
         text = self.render([{"role": "user", "content": [part]}], {})
         made = self.processor(text=[text], add_special_tokens=False, **inputs)
         return len(made["input_ids"][0]) - len(self.tokenizer.encode(text)) + 1
+
+
+def _kept_at(size: tuple[int, int]) -> PixelSteps:
+    return PixelSteps((size,), Image.Resampling.BICUBIC, (1,) * 3, (0,) * 3, size)

@@ -64,6 +64,7 @@ def test_on_a_real_server_whose_verdicts_are_unreadable(evaluate, tiny_server, r
     assert finished.stdout.startswith("4 of 4 verdicts were unreadable")
     assert load(run)["accuracy"]["overall"] == {"correct": 0, "answered": 0, "total": 4}
     assert prompts(run)[url("red")] == "[image]\nWhat is in red?"
+    assert load(run, "sittings.json")["1"]["groups_at_once"] == 128
     [replies] = (run / "judges").iterdir()
     assert [len(record["answer"]["receipt"]["media"]) for record in records(replies)] == [1] * 8
 
@@ -75,6 +76,7 @@ def test_without_a_judge_it_reports_rouge_and_says_so(evaluate, model, run):
     assert load(run, "responses.json")["scripted"][url("red")] == "A red ball."
     assert not (run / "judgments.json").exists()
     assert {each.body["max_tokens"] for each in model.asked} == {300}
+    assert load(run, "sittings.json")["1"]["groups_at_once"] == 16
 
 
 def test_judging_again_asks_nothing_twice(cli, evaluate, table, model, judge, run):

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load, save_file
 
+from telecine_server.encoder import FrameKeeper
 from telecine_server.errors import CannotStart
 from telecine_server.models.family import ModelOptions
 from telecine_server.models.load import load_family
@@ -120,3 +121,8 @@ def test_a_model_that_cannot_be_served_is_refused_with_the_reason(checkpoint, tm
     ]:
         with pytest.raises(CannotStart, match=cause):
             family_of(folder)
+
+
+def test_on_the_general_route_an_image_counts_towards_the_memory_limit(checkpoint):
+    layout = family_of(checkpoint("llava")).image_layout(400, 300)
+    assert FrameKeeper().nbytes(layout, 1) == 400 * 300 * 3
