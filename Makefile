@@ -47,6 +47,7 @@ bench: install
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.overheads
 	$(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.speech
 	$(BIN)/python -m benchmarks.replicas
 	$(BIN)/python -m benchmarks.client_rate
 	$(BIN)/python -m benchmarks.versus

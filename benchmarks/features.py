@@ -3,7 +3,6 @@
 Runs are answered by stand-ins, and single calls by a tiny Qwen3-VL, so the time is telecine's.
 """
 
-import argparse
 import csv
 import json
 import subprocess
@@ -21,11 +20,14 @@ from benchmarks.timing import spread, timed
 from benchmarks.videos import FOLDER, SECONDS, make_video
 from telecine import Client, Image, Message, Query, Video
 from telecine.demo.local_server import local_server
+from telecine.evals.contextual.dataset import CATEGORIES
 from tests.support.questions import distinct_copy, write_questions
 from tests.support.tiny_families import write_family
 
 # A name with the size, and the call to time.
 Features = Iterator[tuple[str, Callable[[], object]]]
+
+_REPEATS = 3
 
 _fresh = count()
 
@@ -66,16 +68,36 @@ def contextual(folder: Path, scale: int, server: str) -> Features:
         rows.writerow(["image_url", "instruction", "response", "category"])
         for n in range(items):
             distinct_copy(folder / "picture.jpg", folder / "images" / f"{n}.jpg", n)
-            rows.writerow([f"images/{n}.jpg", "What is shown?", "A curled black shape.", "time"])
+            kind = CATEGORIES[n % len(CATEGORIES)]
+            rows.writerow([f"images/{n}.jpg", f"What is in {n}?", "A curled black shape.", kind])
 
-    def evaluate() -> None:
+    def evaluate(*options: object) -> None:
         runs.append(folder / f"run-{next(_fresh)}")
-        options = "--server", server, "--judge", server
-        telecine("eval", "contextual", table, "--out", runs[-1], *options)
+        telecine("eval", "contextual", table, "--out", runs[-1], "--server", server, *options)
 
-    yield f"eval contextual, judged, {items} items", evaluate
+    def judge_afresh() -> None:
+        telecine("judge", runs[0], "--judge", server, "--judge-max-tokens", 1 + next(_fresh))
+
+    yield f"eval contextual, judged, {items} items", partial(evaluate, "--judge", server)
+    yield f"eval contextual, 2 shots, {items} items", partial(evaluate, "--shots", 2)
+    yield f"judge, {items} items", judge_afresh
     score = "score", "contextual", runs[0] / "judgments.json", "--data", table
     yield f"score contextual, {items} items", partial(telecine, *score)
+
+
+def cache(folder: Path, scale: int, server: str) -> Features:
+    entries, clears = 900 * scale, count()
+
+    def fill(name: object) -> Path:
+        (tokens := folder / str(name) / "tokens-v1").mkdir(parents=True)
+        for n in range(entries):
+            (tokens / f"{n:064}").write_bytes(b"0")
+        return tokens.parent
+
+    yield f"cache, {entries} entries", partial(telecine, "cache", "--cache-dir", fill("shown"))
+    full = [fill(number) for number in range(_REPEATS)]
+    clear = "cache", "clear", "--cache-dir"
+    yield f"cache clear, {entries} entries", lambda: telecine(*clear, full[next(clears)])
 
 
 def calls(folder: Path, scale: int, client: Client, server: str) -> Features:
@@ -87,6 +109,8 @@ def calls(folder: Path, scale: int, client: Client, server: str) -> Features:
 
     ask = "What?", "--server", server, "--frames", frames, "--max-tokens", 1
     yield f"frames, {frames}", partial(telecine, "frames", source, "--frames", frames)
+    saving = "frames", source, "--frames", frames, "--out", folder / "frames"
+    yield f"frames --out, {frames}", partial(telecine, *saving)
     yield f"ask, cold, {frames} frames", lambda: telecine("ask", unseen(), *ask)
     yield f"Client.ask, cold, {frames} frames", lambda: _ask(client, Video(unseen(), frames))
     _ask(client, video := Video(source, frames))
@@ -108,19 +132,15 @@ def _ask(client: Client, shown: Video | Image) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=3)
-    repeats = parser.parse_args().repeats
-
     def report(features: Features) -> None:
         for name, call in features:
-            seconds = spread([timed(call) for _ in range(repeats)])
+            seconds = spread([timed(call) for _ in range(_REPEATS)])
             print(json.dumps({"feature": name, "seconds": seconds}), flush=True)
 
-    report(iter([("--help", partial(telecine, "--help"))]))
+    report((name, partial(telecine, name)) for name in ("--help", "doctor"))
     stand_ins = start_stand_ins(8)
     for scale in 1, 10:
-        for benchmark in video_mme, contextual:
+        for benchmark in video_mme, contextual, cache:
             with tempfile.TemporaryDirectory() as folder:
                 report(benchmark(Path(folder), scale, stand_ins))
     with tempfile.TemporaryDirectory() as folder:

@@ -33,12 +33,14 @@ def cached_question(client: Client, frames: int) -> dict[str, Any]:
     return {"frames": frames, "prompt_tokens": receipt.prompt_tokens, **figures}
 
 
-def upload(client: Client, path: Path, megabytes: int) -> dict[str, Any]:
-    """A new file each time, with the hashing on both sides, beside simply writing that file."""
+def upload(client: Client, folder: Path, megabytes: int) -> dict[str, Any]:
+    """A new file each time, with the hashing on both sides, beside simply writing that file.
+
+    All are kept, as the server keeps its copies: pages just freed are far quicker to write to.
+    """
     uploads, writes = [], []
-    for _ in range(5):
-        content = os.urandom(_MEGABYTE) * megabytes
-        path.unlink(missing_ok=True)
+    for number in range(5):
+        content, path = os.urandom(_MEGABYTE) * megabytes, folder / f"{megabytes}-{number}"
         writes.append(megabytes / timed(partial(path.write_bytes, content)))
         os.sync()
         uploads.append(megabytes / timed(partial(client.upload, path)))
@@ -52,7 +54,7 @@ def measure(model: str, folder: Path, frames: list[int]) -> Iterator[dict[str, A
         Client(server.address) as client,
     ):
         yield from (cached_question(client, count) for count in frames)
-        yield from (upload(client, folder / "file", size) for size in (10, 100, 1000))
+        yield from (upload(client, folder, size) for size in (10, 100, 1000))
 
 
 def main() -> None:

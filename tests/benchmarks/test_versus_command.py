@@ -50,6 +50,7 @@ def test_the_command_at_a_toy_size(tmp_path):
     assert [row["seconds"]["runs"] for row in rows] == [2, 2, 6]
     assert None not in [row["met"] for row in rows]
     assert [reply["output_tokens"] for reply in images["vllm-best"]["first_run"]] == [20, 20]
+    assert cold["telecine"]["details"]["decoders_cpu_seconds"] > 0
     tokens = subtitles["both-settings"]["details"]
     assert tokens["prompt_tokens_with_subtitles"] > tokens["prompt_tokens_without_subtitles"]
     assert "vllm-best" in (tmp_path / "build/versus/results.svg").read_text()

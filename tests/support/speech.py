@@ -11,6 +11,10 @@ RATE = 22050
 
 @pytest.fixture(scope="session")
 def say():
+    return speaker()
+
+
+def speaker():
     from huggingface_hub import hf_hub_download
     from piper import PiperVoice, SynthesisConfig
 

@@ -3,13 +3,16 @@
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 
+import psutil
+
 from benchmarks.versus.work import QUESTIONS_AT_ONCE, Job, Outcome, Reply, Setup
 from telecine import Answer, Client, Image, Message, Video
-from telecine.demo.local_server import local_server
+from telecine.demo.local_server import LocalServer, local_server
 from telecine.evals.generation import Generation
 from telecine.evals.run_folder import Run
 from telecine.evals.throughput import measure
@@ -20,9 +23,10 @@ _SOURCES = {"miss": "nowhere", "disk": "disk", "host": "memory", "device": "memo
 
 
 class Telecine:
-    def __init__(self, setup: Setup, address: str) -> None:
-        self.setup, self.address = setup, address
-        with Client(address) as client:
+    def __init__(self, setup: Setup, server: LocalServer) -> None:
+        self.setup, self.address = setup, server.address
+        self._process = psutil.Process(server.process.pid)
+        with Client(self.address) as client:
             self.settings: dict[str, object] = asdict(client.info())
 
     def answer(self, job: Job) -> Outcome:
@@ -35,13 +39,23 @@ class Telecine:
         ]
         with Client(self.address) as client:
             client.info()
-            started = time.perf_counter()
+            before, started = self._cpu_seconds(), time.perf_counter()
             results = list(client.evaluate(queries, QUESTIONS_AT_ONCE))
             seconds = time.perf_counter() - started
         results.sort(key=lambda result: result.index)
         if error := next(filter(None, (result.error for result in results)), None):
             raise error
-        return _outcome(seconds, [result.answer for result in results if result.answer])
+        outcome = _outcome(seconds, [result.answer for result in results if result.answer])
+        spent = {part: total - before[part] for part, total in self._cpu_seconds().items()}
+        return replace(outcome, details=outcome.details | spent)
+
+    def _cpu_seconds(self) -> dict[str, float]:
+        """The server's own include the pixels and the tower."""
+        spent = defaultdict(float, server_cpu_seconds=sum(self._process.cpu_times()[:2]))
+        for child in self._process.children(recursive=True):
+            part = "decoders" if "telecine_server.decode.worker" in child.cmdline() else "engine"
+            spent[f"{part}_cpu_seconds"] += sum(child.cpu_times()[:2])
+        return spent
 
     def evaluate(self, job: Job, subtitles: str) -> Outcome:
         """The time is the run's own: Python's start-up and the report would dilute a ratio."""
@@ -71,7 +85,7 @@ def start(setup: Setup) -> Iterator[Telecine]:
         options += "--max-model-len", str(setup.max_model_len)
     options += "--cache-dir", str(setup.workspace / "cache"), "--media-root", str(setup.workspace)
     with local_server(setup.model, *options) as server:
-        yield Telecine(setup, server.address)
+        yield Telecine(setup, server)
 
 
 def _outcome(seconds: float, answers: Sequence[Answer]) -> Outcome:
