@@ -23,3 +23,8 @@ class RequestError(TelecineError):
 
 class Unreached(RequestError):
     """The request was never sent, so it cannot be what took the server down."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose message may run to pages."""
+    return str(error).strip().partition("\n")[0]

@@ -37,3 +37,8 @@ class Unavailable(ServerError):
 
 class CannotStart(ServerError):
     """A setting, the model or the host keeps the server from starting."""
+
+
+def first_line(error: BaseException) -> str:
+    """Of a library's error, whose message may run to pages."""
+    return str(error).strip().partition("\n")[0]

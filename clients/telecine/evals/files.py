@@ -14,6 +14,8 @@ from telecine.errors import TelecineError
 
 T = TypeVar("T")
 
+_CANONICAL = json.JSONEncoder(sort_keys=True)
+
 
 def read_text(path: Path | zipfile.Path) -> str:
     try:
@@ -53,7 +55,7 @@ def write_json(path: Path, content: Any) -> None:
 
 def digest(*parts: object) -> str:
     """Also serves as a seeded random order that no release of Python can change."""
-    return blake3(json.dumps(parts, sort_keys=True).encode()).hexdigest()
+    return blake3(_CANONICAL.encode(parts).encode()).hexdigest()
 
 
 def some(names: Sequence[str], limit: int = 5) -> str:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from telecine.errors import TelecineError
+from telecine.errors import TelecineError, first_line
 
 
 def is_hub_name(data: Path) -> bool:
@@ -25,7 +25,6 @@ def fetch(name: Path, patterns: Sequence[str], revision: str | None = None) -> P
             )
         )
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        reason = str(error).strip().partition("\n")[0]
         raise TelecineError(
-            f"{name} is not on this disk, and cannot be fetched from the hub: {reason}"
+            f"{name} is not on this disk, and cannot be fetched from the hub: {first_line(error)}"
         ) from error

@@ -12,7 +12,7 @@ from telecine_server.decode.decoder import Decoder, Frame, format_refusal
 from telecine_server.decode.index import Run, Track
 from telecine_server.decode.pyav.clips import Clip, cut_clip
 from telecine_server.decode.pyav.source import Sources
-from telecine_server.errors import InvalidRequest
+from telecine_server.errors import InvalidRequest, first_line
 
 _BT601_MATRICES = (2, 5, 6)  # Unset, BT.470 BG and SMPTE 170M.
 
@@ -41,8 +41,9 @@ class ClipDecoder(Decoder):
                     np.rot90(frame, turns) if isinstance(frame, np.ndarray) else frame.rot90(turns)
                 )
         except RuntimeError as error:
-            reason = str(error).strip().partition("\n")[0]
-            raise InvalidRequest(f"{self.name} cannot decode the video: {reason}") from error
+            raise InvalidRequest(
+                f"{self.name} cannot decode the video: {first_line(error)}"
+            ) from error
 
 
 def clip_refusal(

@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from telecine_server.engine.base import Engine
-from telecine_server.errors import CannotStart
+from telecine_server.errors import CannotStart, first_line
 from telecine_server.models.family import Family
 from telecine_server.models.general import General
 from telecine_server.models.lora import Lora
@@ -47,5 +47,6 @@ def start_engine(name: str, family: Family, settings: Settings, lora: Lora | Non
     try:
         return TransformersEngine(family, max_model_len)
     except (OSError, ValueError, RuntimeError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise CannotStart(f"transformers cannot serve {settings.model}: {reason}") from error
+        raise CannotStart(
+            f"transformers cannot serve {settings.model}: {first_line(error)}"
+        ) from error

@@ -10,7 +10,7 @@ from blake3 import blake3
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError, safe_open
 
-from telecine_server.errors import CannotStart
+from telecine_server.errors import CannotStart, first_line
 from telecine_server.media.file import hash_file
 
 # No pickles, since loading one runs it.
@@ -68,9 +68,8 @@ def fetch_folder(name: str, patterns: list[str], revision: str | None = None) ->
             )
         )
     except Exception as error:  # The hub's client raises its HTTP library's errors too.
-        reason = str(error).strip().partition("\n")[0]
         raise CannotStart(
-            f"{name} is not a folder, and cannot be fetched from the hub: {reason}"
+            f"{name} is not a folder, and cannot be fetched from the hub: {first_line(error)}"
         ) from error
 
 

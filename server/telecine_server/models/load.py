@@ -7,7 +7,7 @@ import torch
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING_NAMES
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from telecine_server.errors import CannotStart
+from telecine_server.errors import CannotStart, first_line
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.family import Family, ModelOptions
 from telecine_server.models.general import General
@@ -54,5 +54,6 @@ def load_family(name: str, device: torch.device, options: ModelOptions) -> Famil
             log.warning("%s takes the general route, where vLLM runs its tower: %s", name, error)
             return plain
     except (OSError, ValueError, TypeError, ImportError, TowerDoesNotLoad) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise CannotStart(f"{name} is a {kind} model, and cannot be served: {reason}") from error
+        raise CannotStart(
+            f"{name} is a {kind} model, and cannot be served: {first_line(error)}"
+        ) from error

@@ -2,8 +2,10 @@
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
@@ -16,7 +18,7 @@ log = logging.getLogger(__name__)
 
 # The thresholds of Whisper's own decoder, for sound without speech and for text that loops.
 _NO_SPEECH, _LOG_PROBABILITY, _COMPRESSION = 0.6, -1.0, 2.4
-_GPU_BATCH, _CPU_BATCH = 8, 2
+_GPU_BATCH, _CPU_BATCH = 8, 4
 _WORKING_BYTES = 2 * 2**30
 
 
@@ -32,6 +34,8 @@ class Whisper:
         self._model = WhisperForConditionalGeneration.from_pretrained(
             folder, dtype=torch.float16 if on_gpu else torch.float32, use_safetensors=True
         ).to(device)
+        encoder = self._model.get_encoder()
+        encoder.forward = _remembering_last(encoder.forward)
 
     @torch.inference_mode()
     def hear(self, windows: Sequence[Window]) -> list[pb.SpeechSegment]:
@@ -63,6 +67,20 @@ class Whisper:
                     segments.append(pb.SpeechSegment(start=start, end=end, text=text))
                 previous = text
         return segments
+
+
+def _remembering_last(encode: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers encodes the same sound for its language, its text, and the test for speech."""
+    last: tuple[torch.Tensor, Any] | None = None
+
+    @wraps(encode)
+    def once(input_features: torch.Tensor, **options: Any) -> Any:
+        nonlocal last
+        if not (last and torch.equal(last[0], input_features)):
+            last = input_features.clone(), encode(input_features, **options)
+        return last[1]
+
+    return once
 
 
 def _loops(text: str) -> bool:

@@ -1,6 +1,7 @@
 """Picks the worked examples of a few-shot prompt."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 from telecine.errors import TelecineError
 from telecine.evals.contextual.dataset import Instruction
@@ -23,13 +24,16 @@ def pick_examples(
             or (example.instruction, example.response) == (item.instruction, item.response)
         )
 
-    usable = [e for e in pool if e.image_url in image_digests and not gives_it_away(e)]
-    if len(usable) < count:
-        raise TelecineError(
-            f"--shots {count} needs as many other items with a reference and an image, and there "
-            f"are {len(usable)}: name a table of them with --examples"
-        )
-    usable.sort(
-        key=lambda e: (e.category != item.category, digest(seed, item.image_url, e.image_url))
+    picked: list[Instruction] = []
+    for is_own in True, False:
+        # Ranking the others as well would take most of the time, and they are seldom needed.
+        candidates = [e for e in pool if (e.category == item.category) == is_own]
+        candidates.sort(key=lambda e: digest(seed, item.image_url, e.image_url))
+        usable = (e for e in candidates if e.image_url in image_digests and not gives_it_away(e))
+        picked += islice(usable, count - len(picked))
+        if len(picked) == count:
+            return picked
+    raise TelecineError(
+        f"--shots {count} needs as many other items with a reference and an image, and there "
+        f"are {len(picked)}: name a table of them with --examples"
     )
-    return usable[:count]

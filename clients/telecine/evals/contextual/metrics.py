@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import BaseModel, TypeAdapter
 
-from telecine.errors import TelecineError
+from telecine.errors import TelecineError, first_line
 from telecine.evals.contextual.dataset import Instruction
 from telecine.evals.files import read_json, write_json
 from telecine.evals.run_folder import Run
@@ -88,5 +88,6 @@ def _score(metric: str, model: str, pairs: Mapping[str, tuple[str, str]]) -> dic
     try:
         return dict(zip(pairs, scorer(model, references, responses), strict=True))
     except (OSError, ValueError) as error:
-        reason = str(error).strip().partition("\n")[0]
-        raise TelecineError(f"{LEARNED[metric][0]} cannot use {model}: {reason}") from error
+        raise TelecineError(
+            f"{LEARNED[metric][0]} cannot use {model}: {first_line(error)}"
+        ) from error

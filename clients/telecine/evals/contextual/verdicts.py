@@ -2,6 +2,8 @@
 
 import re
 
+from telecine.evals.thinking import after_thinking
+
 RUBRIC = """\
 You are marking one answer to a task about an image. A person who saw the image wrote the \
 reference answer, so take it as true.
@@ -48,7 +50,7 @@ def inert(text: str) -> str:
 
 def read_verdict(reply: str) -> bool | None:
     """The last verdict stated after any thinking. "Yes or No", echoed from the prompt, is none."""
-    text = re.sub(r"[*_`]", "", reply.rpartition("</think>")[2].partition("<think>")[0])
+    text = re.sub(r"[*_`]", "", after_thinking(reply))
     if bare := re.fullmatch(r"\W*(yes|no)\W*", text, re.IGNORECASE):
         return bare[1].lower() == "yes"
     stated = [word for after_or, word in _STATED.findall(text) if not after_or]

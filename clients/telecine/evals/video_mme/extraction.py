@@ -4,6 +4,8 @@ import re
 from collections.abc import Sequence
 from functools import cache
 
+from telecine.evals.thinking import after_thinking
+
 LETTERS = "ABCDEFGH"  # Video-MME has four options, and a user's own questions up to eight.
 
 _OFFICIAL_PREFIXES = (
@@ -63,8 +65,7 @@ def _up_to(last: str, pattern: str) -> re.Pattern[str]:
 
 def strict_letter(response: str, options: Sequence[str] = ()) -> str:
     """The one option that the response commits to, after any thinking. "" if none or several."""
-    text = response.rpartition("</think>")[2].partition("<think>")[0]
-    text = next((turn for turn in _END_OF_TURN.split(text) if turn.strip()), "")
+    text = next((turn for turn in _END_OF_TURN.split(after_thinking(response)) if turn.strip()), "")
     text = re.sub(r"[*_`$]|\\boxed", "", text).strip()
 
     last = letters_for(options)[-1]

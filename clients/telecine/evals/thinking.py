@@ -1,0 +1,6 @@
+"""Thinking that an endpoint, or a results file, has left in a response."""
+
+
+def after_thinking(response: str) -> str:
+    """Nothing, if the thinking never ended."""
+    return response.rpartition("</think>")[2].partition("<think>")[0]
