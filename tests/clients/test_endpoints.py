@@ -92,6 +92,15 @@ def test_a_refusal_of_everything_stops_the_run_and_marks_nothing_wrong(ask, run,
     assert records(run) == []
 
 
+def test_questions_move_from_an_endpoint_that_is_down(cli, made, run):
+    down = 503, {}, {"Retry-After": "0.001"}
+    with endpoint(lambda text: down) as failing, endpoint(lambda text: "A") as working:
+        servers = "--server", failing.url, "--server", working.url
+        cli("eval", "video-mme", made, "--out", run, "--blind", *servers)
+    assert failing.asked
+    assert [record["answer"]["text"] for record in records(run)] == ["A"] * 12
+
+
 def test_choices_come_from_log_probabilities(ask, run):
     chances = {"The": 0.5, "B": 0.2, " B": 0.1, "A": 0.1}
     likeliest = [{"token": token, "logprob": math.log(p)} for token, p in chances.items()]

@@ -40,7 +40,9 @@ class _Worker:
             pass_fds=[descriptor],
             limit=_LONGEST_REPLY,
             env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is for the server, which then stops its workers.
+            # Ctrl-C is for the server, which then stops its workers. In a session of its own, each
+            # would get as much of the cores as the server and engine together, however nice.
+            process_group=0,
         )
         return cls(process, Slot(descriptor, pin_memory))
 

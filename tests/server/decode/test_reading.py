@@ -1,12 +1,16 @@
 """How a video's decoding is cut down, shared out and put back in order."""
 
+import os
+
 import numpy as np
+import psutil
 import pytest
 
 from telecine_server import limits, metrics
 from telecine_server.decode.decoder import decoder_class
 from telecine_server.decode.pyav import packets
 from telecine_server.decode.pyav.probe import probe
+from telecine_server.decode.startup import open_reader
 from telecine_server.decode.video_read import Route
 from tests.support.media import clip, decode_from_start, x264, x265
 
@@ -65,3 +69,13 @@ def test_an_mp4_is_indexed_without_demuxing_it(tmp_path, monkeypatch):
     monkeypatch.setattr(packets, "_collect", counting)
     assert probe(str(path)).frame_count == 900
     assert len(demuxed) < 200
+
+
+async def test_workers_yield_the_cores_to_the_server():
+    """Linux compares niceness only within a session."""
+    before = set(psutil.Process().children())
+    async with open_reader("pyav"):
+        started = [each.pid for each in set(psutil.Process().children()) - before]
+        assert {os.getsid(pid) for pid in started} == {os.getsid(0)}
+        assert all(os.getpriority(os.PRIO_PROCESS, pid) > os.nice(0) for pid in started)
+        assert os.getpgrp() not in map(os.getpgid, started)
