@@ -21,6 +21,7 @@ def describe_host() -> dict[str, Any]:
         "hardware": {
             "cpu": cpu[1] if cpu else platform.machine(),
             "cores": len(os.sched_getaffinity(0)),
+            "openmp_threads": os.environ.get("OMP_NUM_THREADS", "default"),
             "memory_gb": round(psutil.virtual_memory().total / 1e9),
             "gpu": _gpus() or "none",
         },

@@ -54,6 +54,8 @@ def _settings(setup: Setup, at_best: bool) -> tuple[list[str], dict[str, str]]:
         if on_cpu:
             arguments += "--block-size", "32"
             env["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # One process less to copy pixels to.
+            # As in telecine: idle threads would spin on the cores that its decoder needs.
+            env |= {"OMP_WAIT_POLICY": "PASSIVE", "GOMP_SPINCOUNT": "30000"}
         arguments += setup.vllm_best_arguments
     return arguments, env
 
