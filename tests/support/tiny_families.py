@@ -2,10 +2,11 @@
 
 import re
 
-import torch
 import transformers as hf
 from safetensors.torch import load, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from tests.support.weights import random_model
 
 CONTROLS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 CORPUS = "What happens in the video, and which picture shows it? user assistant seconds A B C D"
@@ -246,19 +247,7 @@ def write_family(name, folder, change=lambda model: None):
 
 
 def write_checkpoint(config, processor, folder, change=lambda model: None):
-    sees = hasattr(processor, "tokenizer")
-    torch.manual_seed(0)
-    model = (hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM).from_config(
-        config
-    )
-    with torch.no_grad():
-        # At the usual scale, attention would be even, and positions would hardly matter.
-        for name, weight in model.named_parameters():
-            if weight.ndim > 1:
-                inputs = weight.shape[-1] if "experts" in name else weight[0].numel()
-                weight.normal_(std=inputs**-0.5)
-        model.get_output_embeddings().weight[2] = 0  # So that a greedy answer never ends itself.
-        change(model)
+    model = random_model(config, sees=hasattr(processor, "tokenizer"), change=change)
     model.save_pretrained(folder)
     processor.save_pretrained(folder)
     _as_published(folder / "model.safetensors", config.model_type)
