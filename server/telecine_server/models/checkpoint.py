@@ -1,13 +1,16 @@
 """A model's files: finding them, reading chosen weights, and naming them by content."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
 from blake3 import blake3
-from huggingface_hub import snapshot_download
+from huggingface_hub import get_safetensors_metadata, snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from telecine_server.errors import CannotStart, first_line
@@ -17,6 +20,7 @@ from telecine_server.media.file import hash_file
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model"]
 _CODE = ["*.py"]
 _WEIGHTS = ["*.safetensors"]
+_FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Checkpoint:
@@ -44,16 +48,40 @@ class Checkpoint:
         """The tensors whose names start with the prefix, named without it."""
         found: dict[str, torch.Tensor] = {}
         for path in self._files(_WEIGHTS):
-            try:
-                with safe_open(path, "pt") as file:
-                    names = [name for name in file.offset_keys() if name.startswith(prefix)]
-                    found |= {name.removeprefix(prefix): file.get_tensor(name) for name in names}
-            except SafetensorError as error:
-                raise CannotStart(f"{path} is damaged: {error}") from error
+            with _opened(path) as file:
+                names = [name for name in file.offset_keys() if name.startswith(prefix)]
+                found |= {name.removeprefix(prefix): file.get_tensor(name) for name in names}
         return found
+
+    def weights_dtype(self) -> torch.dtype | None:
+        """The format of most of the unquantised weights, read from the files' headers."""
+        counts = Counter[str]()
+        for path in self._files(_WEIGHTS):
+            with _opened(path) as file:
+                for tensor in map(file.get_slice, file.offset_keys()):
+                    counts[tensor.get_dtype()] += math.prod(tensor.get_shape())
+        if not counts and self.revision:
+            try:
+                headers = get_safetensors_metadata(self.name, revision=self.revision)
+            except Exception as error:  # The hub's client raises its HTTP library's errors too.
+                raise CannotStart(
+                    f"{self.name} names no dtype in its config, and the headers of its "
+                    f".safetensors weights cannot be fetched: {first_line(error)}"
+                ) from error
+            counts.update(headers.parameter_count)
+        return next((_FLOATS[name] for name, _ in counts.most_common() if name in _FLOATS), None)
 
     def digest(self) -> str:
         return files_digest(self._files(self._settings + _WEIGHTS))
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise CannotStart(f"{path} is damaged: {error}") from error
 
 
 def fetch_folder(name: str, patterns: list[str], revision: str | None = None) -> Path:

@@ -11,7 +11,7 @@ from telecine_server.decode.index import FrameIndex
 from telecine_server.errors import InvalidRequest
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.pixel_steps import PixelSteps
-from telecine_server.models.precision import choose_precision
+from telecine_server.models.precision import choose_precision, configured_dtype
 
 Kind = Literal["image", "video"]
 Conversation = list[dict[str, Any]]
@@ -47,7 +47,8 @@ class Family:
         self.config: Any = AutoConfig.from_pretrained(
             checkpoint.folder, trust_remote_code=options.trust_remote_code
         )
-        self.precision = choose_precision(options.dtype, self.config.dtype, device)
+        stored = configured_dtype(self.config) or checkpoint.weights_dtype()
+        self.precision = choose_precision(options.dtype, stored, device, checkpoint.model_type)
         text = self.config.get_text_config()
         self.context_length: int | None = getattr(text, "max_position_embeddings", None)
         self.modalities: set[Kind] = set()
