@@ -82,7 +82,7 @@ class Visuals:
                 },
                 "pixel_code": [family.pixel_code_version, family.device.type],
                 "dtype": family.precision.vision,
-                "vision": family.vision_digest,
+                "vision": family.content_digest(plan.layout.kind),
             }
         )
 

@@ -6,13 +6,19 @@ import pytest
 from PIL import Image as Picture
 
 from telecine import Image, Message, Query, Video
+from tests.support.lookalikes import IMAGENET
 from tests.support.media import ball, clip, decode_from_start
 from tests.support.plain_transformers import reference_answers
+from tests.support.tiny_families import SQUARE
 
 TAKES_NO_VIDEO = "llava", "gemma3"
 GENERAL = "llava_onevision", "llava_next_video", *TAKES_NO_VIDEO
 # These processors would take every frame. The rest of the general route's videos are that short.
-FRAME_RULES = {"qwen2_5_vl": {"fps": 2}, "internvl": {"num_frames": 32}}
+# InternVL's is also given its image processor's settings, in place of its own wrong ones.
+VIDEO_OPTIONS = {
+    "qwen2_5_vl": {"fps": 2},
+    "internvl": {"num_frames": 32, "size": SQUARE, **IMAGENET},
+}
 
 
 def family_cases(name, model, folder):
@@ -44,7 +50,7 @@ def family_cases(name, model, folder):
         {
             "messages": [{"role": "user", "content": [c for p in parts for c in content(p)]}],
             "max_tokens": 3,
-            "options": FRAME_RULES.get(name) if video in parts else None,
+            "options": VIDEO_OPTIONS.get(name) if video in parts else None,
         }
         for parts in prompts.values()
     ]

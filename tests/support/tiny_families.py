@@ -123,6 +123,13 @@ def qwen3_5(config_class=hf.Qwen3_5Config, **more):
     return qwen(config_class, text, {}, opening=THINKING)
 
 
+def qwen4_exp():
+    """Its attention reads 32 chosen tokens, which is fewer than a video has."""
+    text = {"hc_lowrank": 16, "indexer_budget": 32, "indexer_compress_ratio": 4}
+    text |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+    return qwen3_5(hf.Qwen4ExpConfig, **text, **EXPERTS, shared_expert_intermediate_size=64)
+
+
 def qwen2_5_vl():
     vision = {"fullatt_block_indexes": [1], "tokens_per_second": 2}
     return qwen(hf.Qwen2_5_VLConfig, rope([12, 10, 10]), vision, patch=14)
@@ -228,6 +235,7 @@ ARCHITECTURES = {
     "qwen3_5_moe": lambda: qwen3_5(
         hf.Qwen3_5MoeConfig, **EXPERTS, shared_expert_intermediate_size=64
     ),
+    "qwen4_exp": qwen4_exp,
     "qwen3_vl": qwen3_vl,
     "qwen3_vl_moe": lambda: qwen3_vl(
         hf.Qwen3VLMoeConfig, **EXPERTS | {"moe_intermediate_size": 96}

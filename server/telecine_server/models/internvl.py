@@ -4,8 +4,8 @@ import torch
 from transformers import InternVLModel
 
 from telecine_server.decode.index import FrameIndex
-from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.family import Layout, ModelOptions
+from telecine_server.models.checkpoint import Checkpoint, digest
+from telecine_server.models.family import Kind, Layout, ModelOptions
 from telecine_server.models.tower import TowerFamily
 from telecine_server.models.vision import DEFAULT_FRAMES
 
@@ -33,6 +33,19 @@ class InternVL(TowerFamily):
         settings = [getattr(self.config, name) for name in _FEATURE_SETTINGS]
         heads = self.config.vision_config.num_attention_heads
         self._load_tower(self._tower, heads, settings, self._tiling)
+        # One tower takes images and frames, but InternVL3.5's video config has CLIP's statistics.
+        self._corrections = {
+            name: getattr(self.images, name)
+            for name in ("image_mean", "image_std")
+            if name not in options.video
+            and tuple(getattr(self.images, name)) != tuple(getattr(self.videos, name))
+        }
+        vars(self.videos).update(self._corrections)
+
+    def content_digest(self, kind: Kind) -> str:
+        if kind == "video" and self._corrections:
+            return digest([self.vision_digest, self._corrections])
+        return self.vision_digest
 
     def pick_frames(self, index: FrameIndex) -> list[int]:
         if self.videos.fps and not self.videos.num_frames:

@@ -23,6 +23,7 @@ FAMILIES = {
     "qwen3_5_moe": "qwen3_vl:Qwen3VL",
     "qwen3_vl": "qwen3_vl:Qwen3VL",
     "qwen3_vl_moe": "qwen3_vl:Qwen3VL",
+    "qwen4_exp": "qwen3_vl:Qwen3VL",
     "smolvlm": "smolvlm:SmolVLM",
 }
 

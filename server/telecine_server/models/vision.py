@@ -10,7 +10,7 @@ from transformers.video_utils import VideoMetadata
 from telecine_server.decode.index import FrameIndex
 from telecine_server.errors import CannotStart
 from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.family import Conversation, Family, ModelOptions
+from telecine_server.models.family import Conversation, Family, Kind, ModelOptions
 
 # For a processor that would take every frame. It is what vLLM's own server takes.
 DEFAULT_FRAMES = 32
@@ -27,6 +27,10 @@ class VisionFamily(Family):
         self.images: Any = self._configured("image", options.image)
         self.videos: Any = self._configured("video", options.video)
         self.modalities = {"image", "video"} if self.videos else {"image"}
+
+    def content_digest(self, kind: Kind) -> str:
+        """For the cache key of an image or a video."""
+        return self.vision_digest
 
     def _load_processor(self) -> Any:
         processor = AutoProcessor.from_pretrained(

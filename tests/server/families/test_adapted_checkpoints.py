@@ -10,8 +10,8 @@ from safetensors.torch import load, save_file
 from telecine_server.errors import CannotStart
 from telecine_server.models.lora import Lora
 from tests.support.family_cases import assert_matches, assert_parity, family_cases
+from tests.support.lookalikes import write_lookalike
 from tests.support.servers import serving
-from tests.support.tiny_families import write_family
 
 LAYER = "model.language_model.layers.0.self_attn.v_proj"
 
@@ -31,7 +31,7 @@ def write_lora(folder, layer):
 @pytest.mark.full
 def test_a_lora_gives_the_answers_of_the_merged_model(checkpoint, cases, tmp_path):
     change = write_lora(tmp_path / "lora", LAYER)
-    merged = write_family(
+    merged = write_lookalike(
         "qwen3_vl", tmp_path / "merged", lambda m: m.get_parameter(f"{LAYER}.weight").add_(change)
     )
     options = "--lora", tmp_path / "lora", "--dtype", "bfloat16"
@@ -63,8 +63,9 @@ def quantise(source, folder, pattern):
     shutil.copytree(source, folder)
     weights = load((source / "model.safetensors").read_bytes())
     for name in [name for name in weights if any(f"{end}.weight" in name for end in pattern)]:
-        scale = weights[f"{name}_scale"] = weights[name].abs().amax(1, keepdim=True) / 127
-        weights[name] = (weights[name] / scale).round().to(torch.int8)
+        plain = weights[name].float()
+        scale = weights[f"{name}_scale"] = plain.abs().amax(1, keepdim=True) / 127
+        weights[name] = (plain / scale).round().to(torch.int8)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     common = {"num_bits": 8, "type": "int", "symmetric": True}
     group = {

@@ -29,7 +29,7 @@ def full(*names):
         "qwen3_5",
         "qwen2_5_vl",
         "internvl",
-        *full("qwen3_vl", "gemma2", "qwen3_5_moe", "qwen3_vl_moe"),
+        *full("qwen3_vl", "gemma2", "qwen3_5_moe", "qwen3_vl_moe", "qwen4_exp"),
     ],
 )
 def test_on_transformers(checkpoint, cases, tmp_path, name):

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-from functools import cache
 
 import pytest
 import torch
@@ -12,17 +11,11 @@ from safetensors.torch import load, save_file
 
 from telecine_server.encoder import FrameKeeper
 from telecine_server.errors import CannotStart
-from telecine_server.models.family import ModelOptions
-from telecine_server.models.load import load_family
 from telecine_server.models.prompt import PromptBuilder, Turn
 from tests.support.media import plain_index
+from tests.support.plans import family_of
 
-FAST = "qwen3_5", "qwen3_vl", "qwen2_5_vl", "internvl"
-
-
-@cache
-def family_of(folder, **video):
-    return load_family(str(folder), torch.device("cpu"), ModelOptions("float32", video=video))
+FAST = "qwen4_exp", "qwen3_5", "qwen3_vl", "qwen2_5_vl", "internvl"
 
 
 def index_of(count):
