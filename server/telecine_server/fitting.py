@@ -3,29 +3,42 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from telecine_proto import pb
 from telecine_server.decode.sampling import Sampling
 from telecine_server.errors import ServerError
-from telecine_server.planning import VideoPlan
+from telecine_server.models.family import Family
+
+Length = Callable[[Sampling], int]  # A video's tokens under that sampling.
+
+_TEXT_TOKENS = 1024  # For a question and its answer.
 
 
-def what_would_fit(video: VideoPlan, length: Callable[[Sampling], int], room: int) -> list[str]:
-    """`length` gives the video's tokens under another sampling."""
+def room_for_video(family: Family) -> int | None:
+    """From the checkpoint's own context, so that it is the same on every card."""
+    if not (context := family.context_length):
+        return None
+    # vLLM lengthens the context by these kinds of scaling, as for LLaVA-NeXT-Video.
+    rope = getattr(family.config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") in ("linear", "dynamic"):
+        context = int(context * rope["factor"])
+    return context - min(_TEXT_TOKENS, context // 4)
 
-    def fits(sampling: Sampling) -> bool:
-        try:
-            return length(sampling) <= room
-        except ServerError:
-            return False
 
-    frames, advice = video.frames, []
-    counted = replace(video.sampling, fps=None, times=())
-    if count := _largest(lambda n: fits(replace(counted, frame_count=n)), len(frames.timestamps)):
+def frames_that_fit(sampling: Sampling, length: Length, room: int, too_many: int) -> int:
+    """The most frames, or 0 if not even one fits."""
+    counted = replace(sampling, fps=None, times=())
+    return _largest(lambda n: length(replace(counted, frame_count=n)) <= room, too_many)
+
+
+def what_would_fit(
+    sampling: Sampling, frames: pb.FramePlan, length: Length, room: int
+) -> list[str]:
+    advice = []
+    if count := frames_that_fit(sampling, length, room, len(frames.timestamps)):
         advice.append(f"{count} frames")
-    pixels = frames.height * frames.width
-    if budget := _largest(
-        lambda n: fits(replace(video.sampling, max_pixels=n**2)), int(pixels**0.5)
-    ):
-        advice.append(f"max_pixels {budget**2}")
+    side = int((frames.height * frames.width) ** 0.5)
+    if side := _largest(lambda n: length(replace(sampling, max_pixels=n**2)) <= room, side):
+        advice.append(f"max_pixels {side**2}")
     return advice
 
 
@@ -34,5 +47,8 @@ def _largest(fits: Callable[[int], bool], limit: int) -> int:
     low, high = 0, limit
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
+        try:
+            low, high = (middle, high) if fits(middle) else (low, middle)
+        except ServerError:
+            high = middle
     return low

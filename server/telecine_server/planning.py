@@ -3,7 +3,8 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from telecine_proto import pb
 from telecine_server.decode.index import FrameIndex
@@ -11,6 +12,7 @@ from telecine_server.decode.reader import MediaReader
 from telecine_server.decode.sampling import Sampling
 from telecine_server.decode.video_read import Route
 from telecine_server.errors import InvalidRequest
+from telecine_server.fitting import frames_that_fit, room_for_video
 from telecine_server.media.file import MediaFile
 from telecine_server.models.family import Family, Layout
 from telecine_server.single_flight import Memo
@@ -63,10 +65,17 @@ class Planner:
         return Plan(file, *await self._videos.get(key, lay_out))
 
     def lay_out(self, index: FrameIndex, sampling: Sampling) -> tuple[Layout, VideoPlan]:
+        """Takes fewer frames than the model's own rule if those would overflow its context."""
+        indices, layout = self._pick(index, sampling)
+        is_chosen = (
+            sampling.frame_count or sampling.fps or sampling.times or self._family.options.video
+        )
+        room = None if is_chosen else room_for_video(self._family)
+        if room and self._family.length_of(layout) > room:
+            length = partial(self.length, index)
+            if count := frames_that_fit(sampling, length, room, len(indices)):
+                indices, layout = self._pick(index, replace(sampling, frame_count=count))
         height, width = sampling.size(index.track)
-        with _processor_refusing():
-            indices = sampling.pick(index, self._family.pick_frames)
-            layout = self._family.video_layout(index, indices, (height, width))
         frames = pb.FramePlan(
             frame_indices=indices,
             timestamps=index.timestamps(indices),
@@ -76,6 +85,15 @@ class Planner:
             height=height,
         )
         return layout, VideoPlan(index, sampling, frames, self._reader.route(index.track))
+
+    def length(self, index: FrameIndex, sampling: Sampling) -> int:
+        """The tokens that the video would add to a prompt."""
+        return self._family.length_of(self.lay_out(index, sampling)[0])
+
+    def _pick(self, index: FrameIndex, sampling: Sampling) -> tuple[list[int], Layout]:
+        with _processor_refusing():
+            indices = sampling.pick(index, self._family.pick_frames)
+            return indices, self._family.video_layout(index, indices, sampling.size(index.track))
 
 
 @contextmanager

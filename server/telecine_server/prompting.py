@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from telecine_proto import pb
 from telecine_server.answer_text import ends_in_thinking
-from telecine_server.decode.sampling import Sampling
 from telecine_server.errors import InvalidRequest, ServerError
 from telecine_server.fitting import what_would_fit
 from telecine_server.media.store import MediaStore
@@ -103,11 +103,9 @@ class Prompter:
         layouts = [blank if plan is largest else plan.layout for plan in plans]
         rest = self.builder.build(_turns(query, layouts), self._variables(query)).length
         answer = min(query.max_tokens or _SHORT_ANSWER, self._max_model_len // 4)
-
-        def length(sampling: Sampling) -> int:
-            return self.builder.length_of(self._planner.lay_out(video.index, sampling)[0])
-
-        return what_would_fit(video, length, self._max_model_len - rest - max(answer, 2))
+        room = self._max_model_len - rest - max(answer, 2)
+        length = partial(self._planner.length, video.index)
+        return what_would_fit(video.sampling, video.frames, length, room)
 
 
 def _thinking(query: pb.Query) -> bool | None:

@@ -87,5 +87,12 @@ class Family:
     def image_layout(self, width: int, height: int) -> Layout:
         raise self._takes_no("image")
 
+    def length_of(self, layout: Layout) -> int:
+        """The tokens that it adds to a prompt, with its timestamps and marks."""
+        text = layout.text
+        for name in self.tokenizer.convert_ids_to_tokens(self.visual_token_ids):
+            text = text.replace(name, "")
+        return layout.tokens + len(self.tokenizer.encode(text, add_special_tokens=False))
+
     def _takes_no(self, kind: Kind) -> InvalidRequest:
         return InvalidRequest(f"{self.checkpoint.name} takes no {kind}s")

@@ -68,7 +68,8 @@ class General(VisionFamily):
         part = {"type": "video" if frames else "image"}
         text = self.render([{"role": "user", "content": [part]}], {})
         made = self.processor(text=[text], add_special_tokens=False, **inputs)
-        return len(made["input_ids"][0]) - len(self.tokenizer.encode(text)) + 1
+        unexpanded = self.tokenizer.encode(text, add_special_tokens=False)
+        return len(made["input_ids"][0]) - len(unexpanded) + 1
 
 
 def _kept_at(size: tuple[int, int]) -> PixelSteps:

@@ -1,5 +1,6 @@
 """Qwen2.5-VL: as Qwen3-VL, but a video is one run of tokens, and its time is in their positions."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,8 @@ from telecine_server.models.family import Layout
 from telecine_server.models.qwen3_vl import Qwen3VL
 
 _QWENS_FPS = 2  # The processor has no rate of its own, and would take every frame.
+_VIDEO_TOKENS = 24576  # The paper's budget for a video (arXiv 2502.13923). The processor has none.
+_SIZE_OPTIONS = {"size", "max_pixels", "cap_pixels_per_frame"}
 
 
 class Qwen25VL(Qwen3VL):
@@ -24,6 +27,20 @@ class Qwen25VL(Qwen3VL):
         if self.videos.num_frames:
             return self._sample_frames(index)
         return self._sample_frames(index, fps=self.videos.fps or _QWENS_FPS)
+
+    def _size_limits(self, frames: int) -> dict[str, Any]:
+        """Shares the budget among the pairs of frames, unless the user's options set the sizes."""
+        videos, given = self.videos, self.options.video
+        if given.keys() & _SIZE_OPTIONS:
+            return super()._size_limits(frames)
+        if "max_video_tokens" in given:
+            return {"cap_pixels_per_frame": True}  # Without it, the processor ignores that option.
+        budget = min(_VIDEO_TOKENS, self.config.text_config.max_position_embeddings * 3 // 4)
+        pairs = math.ceil(frames / videos.temporal_patch_size)
+        share = max(budget // pairs, 1) * (videos.patch_size * videos.merge_size) ** 2
+        most = min(videos.size.longest_edge, max(share, given.get("min_pixels", 0)))
+        size = {"shortest_edge": min(videos.size.shortest_edge, most), "longest_edge": most}
+        return super()._size_limits(frames) | {"size": size}
 
     def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
         layout = super().video_layout(index, indices, size)

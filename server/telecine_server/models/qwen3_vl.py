@@ -51,6 +51,7 @@ class Qwen3VL(TowerFamily):
             do_sample_frames=False,
             return_metadata=True,
             input_data_format="channels_first",
+            **self._size_limits(len(indices)),
             **_SHAPES_ONLY,
         )
         grid, patch = made["video_grid_thw"][0], self.videos.patch_size
@@ -62,6 +63,11 @@ class Qwen3VL(TowerFamily):
             {"video_grid_thw": grid},
             lead=1,  # vLLM looks for each pair's <|vision_start|>.
         )
+
+    def _size_limits(self, frames: int) -> dict[str, Any]:
+        """The video processor's arguments for a video of that many frames."""
+        # Left unset, it means False, and the processor prints a warning.
+        return {"cap_pixels_per_frame": bool(self.videos.cap_pixels_per_frame)}
 
     def image_layout(self, width: int, height: int) -> Layout:
         blank = torch.empty(3, height, width, device="meta")
