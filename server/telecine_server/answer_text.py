@@ -5,13 +5,24 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-_OPEN, _CLOSE = "<think>", "</think>"
+from telecine_server.models.tokens import THINKING_TAGS
+
+_OPEN, _CLOSE = THINKING_TAGS
 
 
 def ends_in_thinking(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
     """Whether the chat template has opened a thinking block for the model to go on with."""
+    return _tail(tokenizer, prompt).endswith(_OPEN)
+
+
+def ends_after_thinking(tokenizer: Tokenizer, prompt: Sequence[int]) -> bool:
+    """Whether the chat template has written an empty block, so that the model does not think."""
+    return _tail(tokenizer, prompt).endswith(_CLOSE)
+
+
+def _tail(tokenizer: Tokenizer, prompt: Sequence[int]) -> str:
     tail: str = tokenizer.decode(prompt[-4:], skip_special_tokens=False)
-    return tail.rstrip().endswith(_OPEN)
+    return tail.rstrip()
 
 
 class AnswerText:

@@ -67,7 +67,7 @@ class Pipeline:
                             tokens, plans, prompt.visual_positions, strict=True
                         )
                     ],
-                    max_tokens=1 if choices else query.max_tokens or limits.DEFAULT_MAX_TOKENS,
+                    max_tokens=1 if choices else self._prompter.max_tokens(query, prompt),
                     sampling=token_sampling(query),
                     logprobs=query.logprobs if query.HasField("logprobs") else None,
                     in_bursts=not (write or query.stop),

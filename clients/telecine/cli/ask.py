@@ -39,7 +39,9 @@ def ask(
     choices: Annotated[
         str | None, typer.Option(metavar="A,B,C,D", help="Pick one of these, with probabilities.")
     ] = None,
-    max_tokens: Annotated[int | None, typer.Option(min=1, show_default="256")] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, show_default="256, or 8192 if the model thinks")
+    ] = None,
     temperature: Annotated[float, typer.Option(help="0 takes the likeliest token.")] = 0.0,
     top_k: Annotated[int, typer.Option(help="Sample among this many tokens; 0 is all.")] = 0,
     top_p: Annotated[float, typer.Option(help="Sample within this much probability.")] = 1.0,
@@ -102,6 +104,8 @@ def _print_details(answer: Answer) -> None:
     print()
     if answer.thinking:
         print(_CONTROL_CODES.sub("", f"thinking: {answer.thinking}"), file=sys.stderr)
+        if answer.finish_reason == "length" and not answer.text:
+            print("The model was still thinking at its limit: raise --max-tokens", file=sys.stderr)
     for choice, probability in answer.choice_probabilities.items():
         print(f"  {choice}  {probability:.3f}")
     for token in answer.logprobs:

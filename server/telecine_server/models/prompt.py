@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from telecine_server.errors import InvalidRequest
 from telecine_server.models.family import Family, Layout
-from telecine_server.models.tokens import GuardedTokenizer, any_of
+from telecine_server.models.tokens import THINKING_TAGS, GuardedTokenizer, any_of
 
 THINKING = "enable_thinking"
 
@@ -43,8 +43,8 @@ class _Stretch(NamedTuple):
 class PromptBuilder:
     def __init__(self, family: Family) -> None:
         self._family = family
-        placeholders = family.placeholders.values()
-        self._guarded = GuardedTokenizer(family.tokenizer.backend_tokenizer, placeholders)
+        placeholders, template = family.placeholders.values(), str(family.processor.chat_template)
+        self._guarded = GuardedTokenizer(family.tokenizer.backend_tokenizer, placeholders, template)
         self.tokenizer, self.encode = self._guarded.tokenizer, self._guarded.encode
         self._placeholders = any_of(placeholders)
         self._stretches = WeakKeyDictionary[Layout, _Stretch]()  # Once for a video's questions.
@@ -52,7 +52,8 @@ class PromptBuilder:
         renderers = family.processor.apply_chat_template, family.tokenizer.apply_chat_template
         taken = {name for each in renderers for name in inspect.signature(each).parameters}
         taken |= {"messages", "conversations", *family.tokenizer.special_tokens_map}
-        self.variables = set(re.findall(r"\w+", str(family.processor.chat_template))) - taken
+        self.variables = set(re.findall(r"\w+", template)) - taken
+        self.can_think = THINKING in self.variables or any(tag in template for tag in THINKING_TAGS)
 
     def build(self, turns: Sequence[Turn], variables: Mapping[str, Any] | None = None) -> Prompt:
         layouts = [part for turn in turns for part in turn.parts if isinstance(part, Layout)]
@@ -94,10 +95,6 @@ class PromptBuilder:
             stretch = _Stretch(text[:first] + text[last:], token_ids, positions)
             self._stretches[layout] = stretch
         return stretch
-
-    def length_of(self, layout: Layout) -> int:
-        """The tokens that it adds to a prompt, with its timestamps and marks."""
-        return len(self._guarded.encode_prompt(layout.text)) or layout.tokens
 
     def _render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
         if unknown := variables.keys() - self.variables:

@@ -36,6 +36,7 @@ class Assessment:
             self._ratings = read_ratings(self.ratings, model, {item.image_url for item in items})
         if self.judge:
             self._connection = await held.enter_async_context(connect(self.judge.target))
+            await self._connection.check_plain_answers("--judge")
 
     async def apply(self, folder: RunFolder) -> None:
         items, model = saved_items(folder), model_name(folder)

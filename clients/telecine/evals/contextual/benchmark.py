@@ -77,11 +77,14 @@ class ConTextual(Benchmark):
 
     async def check(self, connection: Connection) -> None:
         options, held = self._options, connection.held
+        await connection.check_thinking(options.generation.thinking)
         await self._assessment.prepare(self._items, connection.info.model, held)
         if options.captioner:
             self._captioner = await held.enter_async_context(connect(options.captioner))
         elif options.baseline == baselines.CAPTIONED:
             self._captioner = connection
+        if self._captioner:
+            await self._captioner.check_plain_answers("--captioner")
         self._images = self._gather_images()
         hashed = self._images.found.items() if options.shots else ()
         digests = {url: blake3(path.read_bytes()).hexdigest() for url, path in hashed}

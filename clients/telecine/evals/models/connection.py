@@ -8,13 +8,14 @@ from typing import Any
 
 from telecine.answer import ServerInfo
 from telecine.channel import Credentials
-from telecine.errors import TelecineError
+from telecine.errors import RequestError, TelecineError
 from telecine.evals import runner
 from telecine.evals.dispatch import Dispatcher
 from telecine.evals.group import Group
 from telecine.evals.models.model import Model, Target, is_url
 from telecine.evals.run_folder import RunFolder, open_run
-from telecine.link import Links
+from telecine.link import Link, Links
+from telecine.query import Message, Query
 from telecine.replicas import Replicas
 
 
@@ -38,6 +39,34 @@ class Connection:
             "vision_dtype": self.info.vision_dtype,
             "server_options": self.info.options,
         }
+
+    async def _refuses(self, thinking: bool) -> bool:
+        """Whether a telecine server would refuse every question with thinking on, or off."""
+        model = next(iter(self.dispatcher.replicas.live.values()), None)
+        if not isinstance(model, Link):
+            return False
+        try:
+            _, rest = await model.begin(Query([Message("Hello")], max_tokens=1, thinking=thinking))
+            async for _ in rest:
+                pass
+        except RequestError as error:  # The run itself deals with any other failure.
+            return error.code == "INVALID_ARGUMENT" and "thinking" in error.message
+        return False
+
+    async def check_thinking(self, thinking: bool) -> None:
+        if await self._refuses(thinking):
+            raise TelecineError(
+                f"{self.info.model} has no thinking mode: leave out --thinking"
+                if thinking
+                else f"{self.info.model} always thinks first: run it with --thinking"
+            )
+
+    async def check_plain_answers(self, option: str) -> None:
+        """For a judge or a captioner, which is always asked with thinking off."""
+        if await self._refuses(thinking=False):
+            raise TelecineError(
+                f"{self.info.model} always thinks first: name another model with {option}"
+            )
 
     def open_run(
         self, path: Path, settings: dict[str, Any], **context: Any

@@ -104,6 +104,7 @@ class VideoMME(Benchmark):
 
     async def check(self, connection: Connection) -> None:
         options = self._options
+        await connection.check_thinking(options.generation.thinking)
         if options.speech_server:
             listener = AsyncClient(options.speech_server)
             self._listener = await connection.held.enter_async_context(listener)

@@ -275,7 +275,9 @@ class Query(_message.Message):
     THINKING_FIELD_NUMBER: _builtins.int
     TEMPLATE_OPTIONS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """At least 1; 256 if unset. Generation also stops when the model's context is full."""
+    """At least 1; if unset, 256, or 8192 where the model may think first.
+    Generation also stops when the model's context is full.
+    """
     temperature: _builtins.float
     """From 0 to 2. The default, 0, always takes the likeliest token."""
     seed: _builtins.int
