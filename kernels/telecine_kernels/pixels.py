@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-GPU_TILE = {"OUT": 64, "SOURCE": 64}
+GPU_TILE = {"OUT": 64, "SOURCE": 32}  # A larger SOURCE runs out of registers on sm_86.
 # The interpreter pays for each operation, and little for its size.
 TILE = {"OUT": 256, "SOURCE": 256} if triton.knobs.runtime.interpret else GPU_TILE
 NUM_WARPS = 8
@@ -56,7 +56,8 @@ class PixelPlan:
     ) -> None:
         """`down` and `across` are the [output, input] matrices for the upright picture.
 
-        Frames are I420 planes, [count, 3 H / 2, W], or with no `colour` RGB, [count, H, W, 3].
+        Frames are planes, [count, 3 H / 2, W] in 4:2:0 or [count, 3 H, W] in 4:4:4, or with no
+        `colour` RGB, [count, H, W, 3].
         `affine` is [2, 3]: each channel's scale and offset. The output is
         [count, patches, 3, *patch], with the patches in reading order.
         """
@@ -81,8 +82,10 @@ class PixelPlan:
 
 def _bands(matrix: torch.Tensor) -> torch.Tensor:
     """For each tile of outputs, the first source position that it uses and one past the last."""
-    used = [tile.any(0).nonzero() for tile in matrix.split(TILE["OUT"])]
-    return torch.stack([torch.cat([where[0], where[-1] + 1]) for where in used]).int()
+    rows, length = matrix.shape
+    padded = torch.nn.functional.pad(matrix != 0, (0, 0, 0, -rows % TILE["OUT"]))
+    used = padded.view(-1, TILE["OUT"], length).any(1).int()
+    return torch.stack([used.argmax(1), length - used.flip(1).argmax(1)], 1).int()
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -92,7 +95,10 @@ def _centred_level(value: tl.tensor) -> tl.tensor:
 
 
 # Sizes are not specialised, so that a new resolution does not mean a new compilation.
-@triton.jit(do_not_specialize=["height", "width", "out_height", "out_width", "channel_stride"])  # type: ignore[untyped-decorator]
+_SIZES = ["height", "width", "out_height", "out_width", "channel_stride", "chroma_shift"]
+
+
+@triton.jit(do_not_specialize=_SIZES)  # type: ignore[untyped-decorator]
 def pixels_kernel(
     frames_ptr: tl.tensor,
     out_ptr: tl.tensor,
@@ -108,6 +114,7 @@ def pixels_kernel(
     out_height: tl.tensor,
     out_width: tl.tensor,
     channel_stride: tl.tensor,
+    chroma_shift: tl.tensor,
     colour: tl.tuple,
     PLANAR: tl.constexpr,
     OUT: tl.constexpr,
@@ -117,7 +124,8 @@ def pixels_kernel(
     # Offsets within a frame fit 32 bits, but those across a chunk of large frames do not.
     frame = tl.program_id(2).to(tl.int64)
     area = height * width
-    frames_ptr += frame * (area * 3 // 2 if PLANAR else area * 3)
+    chroma_area = area >> 2 * chroma_shift
+    frames_ptr += frame * (area + 2 * chroma_area)
     out_ptr += frame * (3 * out_height * out_width)
     i, j = row_tile * OUT + tl.arange(0, OUT), col_tile * OUT + tl.arange(0, OUT)
     top, bottom = tl.load(row_bands_ptr + 2 * row_tile), tl.load(row_bands_ptr + 2 * row_tile + 1)
@@ -135,11 +143,12 @@ def pixels_kernel(
             inside = (y < bottom)[:, None] & (x < right)[None, :]
             at = y[:, None] * width + x[None, :]
             if PLANAR:
-                # Each chroma sample serves four pixels, as in swscale.
-                chroma = frames_ptr + area + (y // 2)[:, None] * (width // 2) + (x // 2)[None, :]
+                # In 4:2:0, each chroma sample serves four pixels, as in swscale.
+                chroma_row = (y >> chroma_shift) * (width >> chroma_shift)
+                chroma = frames_ptr + area + chroma_row[:, None] + (x >> chroma_shift)[None, :]
                 luma = (tl.load(frames_ptr + at, inside, 0).to(tl.float32) - black) * gain
                 u = tl.load(chroma, inside, 0).to(tl.float32) - 128.0
-                v = tl.load(chroma + area // 4, inside, 0).to(tl.float32) - 128.0
+                v = tl.load(chroma + chroma_area, inside, 0).to(tl.float32) - 128.0
                 r, g, b = luma + rv * v, luma + gu * u + gv * v, luma + bu * u
             else:
                 r = tl.load(frames_ptr + 3 * at, inside, 0).to(tl.float32)
@@ -174,14 +183,15 @@ def pixels_kernel(
 
 def pixels(frames: torch.Tensor, plan: PixelPlan) -> torch.Tensor:
     height, width = plan.source_size
-    expected = (height * 3 // 2, width) if plan.colour else (height, width, 3)
+    is_420 = plan.colour is not None and frames.shape[1] != 3 * height
+    expected = (3 * height >> is_420, width) if plan.colour else (height, width, 3)
     if frames.shape[1:] != expected or frames.dtype != torch.uint8:
         raise ValueError(f"expected uint8 frames of {expected}, not {tuple(frames.shape[1:])}")
     out = frames.new_empty((len(frames), *plan.shape), dtype=plan.dtype)
     rows, columns = (triton.cdiv(size, TILE["OUT"]) for size in plan.out_size)
     pixels_kernel[(columns, rows, len(frames))](
         *(frames.contiguous(), out, plan.affine, *plan.tables),
-        *(height, width, *plan.out_size, plan.patch[0] * plan.patch[1]),
+        *(height, width, *plan.out_size, plan.patch[0] * plan.patch[1], int(is_420)),
         tuple(vars(plan.colour or Colour.of(0, True)).values()),
         PLANAR=plan.colour is not None,
         num_warps=NUM_WARPS,
@@ -190,19 +200,21 @@ def pixels(frames: torch.Tensor, plan: PixelPlan) -> torch.Tensor:
     return out
 
 
-def planes_to_rgb(planes: torch.Tensor, colour: Colour) -> torch.Tensor:
-    """I420, [count, 3 H / 2, W], to [count, H, W, 3] of uint8."""
-    count, height, width = len(planes), planes.shape[1] * 2 // 3, planes.shape[2]
+def planes_to_rgb(planes: torch.Tensor, colour: Colour, is_444: bool = False) -> torch.Tensor:
+    """Planes, by default in 4:2:0, to [count, H, W, 3] of uint8."""
+    step = 1 if is_444 else 2
+    height, width = planes.shape[1] * step // 3, planes.shape[2]
     y = (planes[:, :height].float() - colour.black) * colour.gain
-    chroma = planes[:, height:].reshape(count, 2, height // 2, width // 2).float() - 128
-    u, v = chroma.repeat_interleave(2, 2).repeat_interleave(2, 3).unbind(1)
+    chroma = planes[:, height:].reshape(-1, 2, height // step, width // step).float() - 128
+    u, v = chroma.repeat_interleave(step, 2).repeat_interleave(step, 3).unbind(1)
     rgb = y + colour.rv * v, y + colour.gu * u + colour.gv * v, y + colour.bu * u
     return torch.stack(rgb, -1).clamp_(0, 255).round_().to(torch.uint8)
 
 
 def pixels_reference(frames: torch.Tensor, plan: PixelPlan) -> torch.Tensor:
     """`pixels` in PyTorch."""
-    rgb = planes_to_rgb(frames, plan.colour) if plan.colour else frames
+    is_444 = frames.shape[1] == 3 * plan.source_size[0]
+    rgb = planes_to_rgb(frames, plan.colour, is_444) if plan.colour else frames
     upright = rgb.permute(0, 3, 1, 2).rot90(plan.quarter_turns, (2, 3)).float()
     levels = (plan.down @ (upright @ plan.across.T)).clamp_(0, 255)
     scale, offset = plan.affine[:, :, None, None]

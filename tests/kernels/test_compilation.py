@@ -1,6 +1,7 @@
 """The kernels compile for real chips. That needs no GPU, but a process without the interpreter."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -20,9 +21,28 @@ def test_each_kernel_compiles_once_whatever_the_sizes(tmp_path, capability):
     assert all(int(size) > 1000 for size in sizes)
 
 
+def test_the_pixel_kernel_spills_no_registers_on_sm_86(tmp_path):
+    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    command = [sys.executable, __file__, "86", "pixels"]
+    log = subprocess.check_output(command, env=env | {"TRITON_DUMP_PTXAS_LOG": "1"}, text=True)
+    assert re.findall(r"(\d+) bytes spill stores", log) == ["0", "0"]
+
+
+def launch_pixel_kernel(dtype, count, height, width):
+    from telecine_kernels.pixels import Colour, PixelPlan, pixels
+
+    for colour, shape in (
+        (Colour.of(1, False), (height * 3 // 2, width)),
+        (Colour.of(1, False), (height * 3, width)),
+        (None, (height, width, 3)),
+    ):
+        matrices = torch.ones(64, height), torch.ones(64, width)
+        plan = PixelPlan(*matrices, 0, colour, torch.ones(2, 3), (64, 64), dtype)
+        pixels(torch.zeros(count, *shape, dtype=torch.uint8), plan)
+
+
 def launch_every_kernel(dtype):
     from telecine_kernels.choice_head import MAX_TOKENS, choice_head
-    from telecine_kernels.pixels import Colour, PixelPlan, pixels
     from telecine_kernels.sampling import Draws, sample_head, sample_logits
 
     head = torch.empty(151936, 1024, dtype=dtype)
@@ -36,13 +56,7 @@ def launch_every_kernel(dtype):
         hidden, head = (torch.zeros(rows, 4096, dtype=dtype) for rows in (count, 10))
         slots = torch.zeros(count + 1).int()[count % 2 :]
         choice_head(hidden, head, slots, torch.zeros(4, MAX_TOKENS).int(), torch.ones(4).int())
-        for colour, shape in (
-            (Colour.of(1, False), (height * 3 // 2, width)),
-            (None, (height, width, 3)),
-        ):
-            matrices = torch.ones(64, height), torch.ones(64, width)
-            plan = PixelPlan(*matrices, 0, colour, torch.ones(2, 3), (64, 64), dtype)
-            pixels(torch.zeros(count, *shape, dtype=torch.uint8), plan)
+        launch_pixel_kernel(dtype, count, height, width)
 
 
 def compile_in_place_of_launching(capability):
@@ -72,6 +86,9 @@ def compile_in_place_of_launching(capability):
 
 if __name__ == "__main__":
     cubins = compile_in_place_of_launching(int(sys.argv[1]))
-    for dtype in DTYPES:
-        launch_every_kernel(dtype)
+    if sys.argv[2:] == ["pixels"]:
+        launch_pixel_kernel(torch.bfloat16, 1, 150, 70)
+    else:
+        for dtype in DTYPES:
+            launch_every_kernel(dtype)
     print(*map(len, cubins.values()))

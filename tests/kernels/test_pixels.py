@@ -1,7 +1,10 @@
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from telecine_kernels.pixels import GPU_TILE, Colour, PixelPlan, pixels, pixels_reference
+from telecine_server.models.device_pixels import resize_matrix
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 AFFINE = torch.tensor([[0.02, 0.01, 0.015], [-2.0, -1.0, 0.5]])
@@ -57,6 +60,35 @@ def test_patches_are_in_reading_order(turns):
     expected = upright[1, 14:28, 56:84].cpu() * AFFINE[0] + AFFINE[1]  # Row 1, column 2, of 3.
     for function in pixels, pixels_reference:
         torch.testing.assert_close(function(frames, plan)[1, 5].cpu(), expected.permute(2, 0, 1))
+
+
+@pytest.mark.parametrize("turns", [0, 1])
+def test_444_planes_with_repeated_chroma_give_what_420_gives(turns):
+    frames, plan = case((46, 70), (40, 33), turns, Colour.of(1, False))
+    chroma = frames[:, 46:].reshape(2, 46, 35).repeat_interleave(2, 1).repeat_interleave(2, 2)
+    full = torch.cat([frames[:, :46], chroma], 1)
+    for function in pixels, pixels_reference:
+        assert function(full, plan).equal(function(frames, plan))
+
+
+@pytest.mark.parametrize("resample", list(Image.Resampling))
+@pytest.mark.parametrize(
+    "lengths", [(2, 5), (1080, 28), (144, 1000), (720, 720), (481, 1152, 512), (900, 60, 2048, 90)]
+)
+def test_a_resize_matrix_is_the_resized_identity(lengths, resample):
+    identity = Image.fromarray(np.eye(lengths[0], dtype=np.float32))
+    for length in lengths[1:]:
+        identity = identity.resize((lengths[0], length), resample)
+    assert np.array_equal(resize_matrix(lengths, resample, DEVICE).cpu(), identity)
+
+
+def test_a_resize_matrix_is_made_from_its_band_alone(monkeypatch):
+    widths, resize = [], Image.Image.resize
+    monkeypatch.setattr(
+        Image.Image, "resize", lambda image, *how: widths.append(image.width) or resize(image, *how)
+    )
+    resize_matrix((3840, 2048, 512), Image.Resampling.LANCZOS, DEVICE)
+    assert 0 < max(widths) < 3840 / 20
 
 
 def test_frames_of_another_size_are_refused():

@@ -5,8 +5,10 @@ in between. torchvision has no Lanczos on a GPU, where transformers would quietl
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 import torch
@@ -19,6 +21,7 @@ from telecine_server.models.pixel_steps import PixelSteps
 log = logging.getLogger(__name__)
 
 _KEPT_PLANS = 16
+_FILTER_RADIUS = 4.5  # The widest of any of Pillow's filters.
 
 
 class DevicePixels:
@@ -44,7 +47,7 @@ class DevicePixels:
         self, upright: tuple[int, int], turns: int, colour: Colour | None, steps: PixelSteps
     ) -> PixelPlan:
         down, across = (
-            _resize_matrix(lengths, steps.resample).to(self._device)
+            resize_matrix(lengths, steps.resample, self._device)
             for lengths in zip(upright, *steps.sizes, strict=True)
         )
         affine = torch.tensor([steps.scale, steps.offset], device=self._device)
@@ -63,9 +66,20 @@ class DevicePixels:
             torch.testing.assert_close(ours, theirs, rtol=0, atol=2 / 255)
 
 
-def _resize_matrix(lengths: Sequence[int], resample: int) -> torch.Tensor:
-    """[last, first]. Resizing is linear, so resizing the identity gives its matrix."""
-    matrix = Image.fromarray(np.eye(lengths[0], dtype=np.float32))
+def resize_matrix(lengths: Sequence[int], resample: int, device: torch.device) -> torch.Tensor:
+    """[last, first], for resizing through each of the lengths in turn.
+
+    Resizing is linear, so resizing the identity gives its matrix. That matrix is banded, so columns
+    of the identity that lie a band apart never mix, and can be resized as one.
+    """
+    first, last = lengths[0], lengths[-1]
+    reach = sum((_FILTER_RADIUS + 1) * first / min(pair) for pair in pairwise(lengths))
+    band = min(2 * math.ceil(reach) + 2, first)
+    folded = Image.fromarray(np.eye(band, dtype=np.float32)[np.arange(first) % band])
     for length in lengths[1:]:
-        matrix = matrix.resize((lengths[0], length), resample)
-    return torch.tensor(np.asarray(matrix))
+        folded = folded.resize((band, length), resample)
+    centres = (np.arange(last) + 0.5) * first / last
+    starts = np.clip(centres.astype(np.int64) - band // 2, 0, first - band)[:, None]
+    columns = starts + (np.arange(band) - starts) % band
+    weights = torch.tensor(np.asarray(folded)).to(device)
+    return weights.new_zeros(last, first).scatter_(1, torch.tensor(columns).to(device), weights)
