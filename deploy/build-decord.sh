@@ -1,6 +1,8 @@
 #!/usr/bin/env bash
-# Builds decord's library with CUDA: build-decord.sh SOURCE_FOLDER [CMAKE_ARGUMENT]...
+# Builds decord's library with CUDA, to give YCbCr planes:
+# build-decord.sh SOURCE_FOLDER [CMAKE_ARGUMENT]...
 set -euo pipefail
+cp "$(dirname "$0")/decord_planes.cu" "$1/src/improc/improc.cu"
 cd "$1"
 shift
 

@@ -29,6 +29,12 @@ FRAMES_DECODED = Counter(
     "telecine_frames_decoded_total", "Frames decoded, wanted or not.", ["decoder"]
 )
 FRAMES_USED = Counter("telecine_frames_used_total", "Decoded frames that were wanted.", ["decoder"])
+DECODER_FALLBACKS = Counter(
+    "telecine_decoder_fallbacks_total", "Videos that the CPU took over from a decoder.", ["decoder"]
+)
+DECODER_RESTARTS = Counter(
+    "telecine_decoder_restarts_total", "Times a GPU decoder's process was replaced.", ["decoder"]
+)
 TRANSCRIPTS = Counter("telecine_transcripts_total", "Transcripts: made, or from disk.", ["source"])
 
 CACHE_HITS = Counter("telecine_cache_hits_total", "Visual-token cache hits.", ["tier"])

@@ -126,3 +126,14 @@ def plain_index(pts, keyframes=None, **changes):
     """A frame index with no file behind it. A tick is a hundredth of a second."""
     track = Track(0, "h264", "yuv420p", 192, 160, (1, 1), 2, False, 0, (1, 100), pts[-1] + 10, True)
     return FrameIndex(replace(track, **changes), np.array(pts), np.array(keyframes or pts[:1]))
+
+
+def damaged_copies(path, damage):
+    """For each keyframe, a copy of the file with these bytes written over the picture's middle."""
+    with av.open(path) as container:
+        keyframes = [(p.pos, p.size) for p in container.demux(video=0) if p.is_keyframe]
+    for number, (position, size) in enumerate(keyframes):
+        content, at = bytearray(path.read_bytes()), position + size * 3 // 4
+        content[at : at + len(damage)] = damage
+        (copy := path.with_stem(f"damaged-{number}")).write_bytes(content)
+        yield copy

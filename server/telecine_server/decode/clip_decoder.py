@@ -7,53 +7,62 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
+from numpy.typing import NDArray
 
-from telecine_server.decode.decoder import Decoder, Frame, format_refusal
+from telecine_server.decode.decoder import Decoded, Decoder, format_refusal
+from telecine_server.decode.decoder_cache import DecoderCache
+from telecine_server.decode.device_slot import DeviceFrame
+from telecine_server.decode.gpu import Gpu
 from telecine_server.decode.index import Run, Track
 from telecine_server.decode.pyav.clips import Clip, cut_clip
-from telecine_server.decode.pyav.source import Sources
+from telecine_server.decode.pyav.source import CpuSources
 from telecine_server.errors import InvalidRequest, first_line
-
-_BT601_MATRICES = (2, 5, 6)  # Unset, BT.470 BG and SMPTE 170M.
 
 
 class ClipDecoder(Decoder):
     name: ClassVar[str]
+    cpu_codecs: ClassVar[Sequence[str]]
+    uncrops_on_gpu: ClassVar[bool] = False
 
-    def __init__(self, on_gpu: bool) -> None:
-        super().__init__(on_gpu)
-        self._sources = Sources()
+    def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
+        super().__init__(gpu_cache)
+        self._sources = CpuSources()
+
+    @classmethod
+    def refusal(cls, track: Track, gpu: Gpu | None) -> str | None:
+        if refusal := super().refusal(track, gpu) if gpu else format_refusal(track, cls.cpu_codecs):
+            return refusal
+        if not track.seekable:
+            return "does not decode a file whose frames can be found only by counting"
+        return None
 
     @abstractmethod
-    def decode_clips(self, clips: Sequence[Clip]) -> Iterator[Frame]:
+    def decode_on_cpu(self, clips: Sequence[Clip]) -> Iterator[NDArray[np.uint8]]:
         """The wanted frames of each clip, in RGB and as stored."""
 
-    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Iterator[Frame]:
+    @abstractmethod
+    def decode_on_gpu(self, clip: Clip, track: Track) -> Iterator[DeviceFrame]:
+        """The clip's wanted frames, with their colours unconverted."""
+
+    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:
+        uncrop = self.uncrops_on_gpu and self.gpu_cache is not None
         with self._sources.use(path, track) as source:
-            clips = [cut_clip(source, run) for run in runs]
+            clips = [cut_clip(source, run, uncrop) for run in runs]
         self.frames_decoded += sum(clip.wanted[-1] + 1 for clip in clips)
         try:
-            for frame in self.decode_clips(clips):
-                if tuple(frame.shape) != (track.stored_height, track.stored_width, 3):
-                    raise InvalidRequest(f"{self.name} gave a frame of another size")
-                turns = track.quarter_turns
-                yield (
-                    np.rot90(frame, turns) if isinstance(frame, np.ndarray) else frame.rot90(turns)
-                )
+            if self.gpu_cache:
+                for clip in clips:
+                    yield from self.decode_on_gpu(clip, track)
+            else:
+                for frame in self.decode_on_cpu(clips):
+                    self.check_shape(frame.shape, (track.stored_height, track.stored_width))
+                    yield np.rot90(frame, track.quarter_turns)
         except RuntimeError as error:
             raise InvalidRequest(
                 f"{self.name} cannot decode the video: {first_line(error)}"
             ) from error
 
-
-def clip_refusal(
-    track: Track, codecs: Sequence[str], on_gpu: bool, any_colours: bool
-) -> str | None:
-    if refusal := format_refusal(track, codecs, on_gpu):
-        return refusal
-    if not track.seekable:
-        return "does not decode a file whose frames can be found only by counting"
-    # Converting back would not do: saturated colours have been clipped by then.
-    if not any_colours and (track.matrix not in _BT601_MATRICES or track.full_range):
-        return "gives the right colours only for limited-range BT.601, which this video is not"
-    return None
+    @staticmethod
+    def check_shape(shape: Sequence[int], size: tuple[int, int]) -> None:
+        if tuple(shape) != (*size, 3):
+            raise RuntimeError("it gave a frame of another size")

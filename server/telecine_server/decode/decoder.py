@@ -1,23 +1,29 @@
 """The interface of a video decoder, and the list of them."""
 
-import ctypes
 import os
 import pkgutil
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING, ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from telecine_server.decode import cuda
+from telecine_server.decode.decoder_cache import DecoderCache
+from telecine_server.decode.device_slot import DeviceFrame, Layout, frame_bytes
+from telecine_server.decode.gpu import Gpu, surface_bytes
 from telecine_server.decode.index import Run, Track
+from telecine_server.errors import ServerError
 
 if TYPE_CHECKING:
     import torch
 
-# uint8, in host memory or on the GPU. Either upright RGB, [height, width, 3], or the I420 planes
-# of the stored picture, [3 * height / 2, width].
+# uint8, in host memory or on the GPU. Either upright RGB, [height, width, 3], or the Y, Cb and Cr
+# planes of the stored picture: [3 * height / 2, width] in 4:2:0, or [3 * height, width] in 4:4:4.
 Frame: TypeAlias = "NDArray[np.uint8] | torch.Tensor"
+# The frames of a job, as they are in the worker.
+Decoded: TypeAlias = Generator[NDArray[np.uint8] | DeviceFrame, None, None]
 
 # Each is imported only when it is wanted.
 DECODERS = {
@@ -31,23 +37,32 @@ REFERENCE = "pyav"
 # Preferred first. These give the very same planes, so they can share the runs of one video.
 AUTO = ("nvdec", REFERENCE)
 
-# Each holds a CUDA context of several hundred megabytes, and feeds one of an H100's seven engines.
-GPU_WORKERS = 7
 _MOST_CPU_WORKERS = 32
+_GPU_SIDES = range(144, 4096 + 1)  # Every NVDEC since Ampere takes these.
+
+
+class NeedsRestart(ServerError):
+    """The job can run only in a new process."""
 
 
 class Decoder(ABC):
-    """An instance lives in a worker process. The static methods also run in the server."""
+    """An instance serves one thread of a worker. The class's own methods also run in the server."""
 
-    gives_planes: ClassVar[bool] = False
-    runs_per_job: ClassVar[int] = 1
+    gives_planes: ClassVar[bool] = False  # On the CPU. On the GPU, every decoder does.
+    runs_per_job: ClassVar[int] = 1  # On the CPU.
+    gpu_codecs: ClassVar[Sequence[str]] = ()
+    gpu_layout: ClassVar[Layout] = "i420"
+    gpu_surfaces: ClassVar[int] = 0  # The most device memory that a job takes, in surfaces.
 
-    def __init__(self, on_gpu: bool = False) -> None:
-        self.on_gpu = on_gpu
+    def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
+        """On the GPU it gets the cache that the process's threads share."""
+        self.gpu_cache = gpu_cache
+        self.stream = cuda.new_stream() if gpu_cache else 0
         self.frames_decoded = 0
 
     @staticmethod
     def worker_count() -> int:
+        """On the CPU. On the GPU there is a thread for each engine."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         return min(cores or 1, _MOST_CPU_WORKERS)
 
@@ -56,13 +71,42 @@ class Decoder(ABC):
         """What this host lacks for the decoder to run, if anything, and how to get it."""
         return None
 
+    @classmethod
+    def may_use_gpu(cls) -> bool:
+        return bool(cls.gpu_codecs) and cuda.has_nvdec_driver()
+
     @staticmethod
-    def refusal(track: Track, on_gpu: bool) -> str | None:
+    def is_built_for_gpu() -> bool:
+        """This runs only in a worker, so it may import the decoder's library."""
+        return True
+
+    @classmethod
+    def device_bytes(cls, track: Track) -> int:
+        return cls.gpu_surfaces * surface_bytes(track)
+
+    @classmethod
+    def refusal(cls, track: Track, gpu: Gpu | None) -> str | None:
         """Why the decoder cannot give this track's frames, if it cannot."""
+        if not gpu:
+            return None
+        codecs = [codec for codec in cls.gpu_codecs if codec in gpu.codecs]
+        if refusal := format_refusal(track, codecs):
+            return f"{refusal} on this GPU"
+        size = f"{track.stored_width}x{track.stored_height}"
+        if track.width not in _GPU_SIDES or track.height not in _GPU_SIDES:
+            return f"does not decode frames of {size}"
+        nbytes = frame_bytes(cls.gpu_layout, track.height, track.width)
+        if nbytes > gpu.slot_bytes or cls.device_bytes(track) > gpu.decoder_bytes:
+            return f"does not decode frames of {size} in the GPU memory that is left for it"
         return None
 
+    @staticmethod
+    def conceals_damage(track: Track) -> bool:
+        """Whether it may patch up a damaged frame of this track without saying so."""
+        return False
+
     @abstractmethod
-    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Iterator[Frame]:
+    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:
         """Yield the wanted frames in order, and count all that is decoded in `frames_decoded`."""
 
 
@@ -71,20 +115,10 @@ def decoder_class(name: str) -> type[Decoder]:
     return found
 
 
-def has_nvdec_driver() -> bool:
-    try:
-        ctypes.CDLL("libnvcuvid.so.1")
-    except OSError:
-        return False
-    return True
-
-
-def format_refusal(track: Track, codecs: Sequence[str], on_gpu: bool) -> str | None:
-    """For decoders that are exact for 8-bit 4:2:0 only. The sizes suit every NVDEC since Ampere."""
-    if track.codec not in codecs or not track.is_420:
-        size = f"{track.stored_width}x{track.stored_height}"
-        kind = "interlaced " if track.interlaced else ""
-        return f"does not decode {kind}{track.codec} in {track.pixel_format} at {size}"
-    if on_gpu and not all(144 <= side <= 4096 for side in (track.width, track.height)):
-        return f"does not decode frames of {track.stored_width}x{track.stored_height}"
-    return None
+def format_refusal(track: Track, codecs: Sequence[str]) -> str | None:
+    """For decoders that are exact for 8-bit 4:2:0 only."""
+    if track.codec in codecs and track.is_420:
+        return None
+    size = f"{track.stored_width}x{track.stored_height}"
+    kind = "interlaced " if track.interlaced else ""
+    return f"does not decode {kind}{track.codec} in {track.pixel_format} at {size}"

@@ -1,26 +1,51 @@
-"""The `decord` decoder: on the GPU if it was built with CUDA, and otherwise on the CPU."""
+"""The `decord` decoder: planes on the GPU with deploy/build-decord.sh, or else RGB on the CPU."""
 
 import io
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
+from typing import Any, TypeVar
 
-from telecine_server.decode.clip_decoder import ClipDecoder, clip_refusal
-from telecine_server.decode.decoder import GPU_WORKERS, Decoder, Frame, has_nvdec_driver
+import numpy as np
+from numpy.typing import NDArray
+
+from telecine_server.decode.clip_decoder import ClipDecoder
+from telecine_server.decode.decoder import Decoder
+from telecine_server.decode.decoder_cache import DecoderCache
+from telecine_server.decode.device_slot import DeviceFrame, Plane
 from telecine_server.decode.index import Track
 from telecine_server.decode.pyav.clips import Clip
+
+T = TypeVar("T")
+
+_MOST_CPU_WORKERS = 7
+# The share of frames that it may replace with the one before. With 0, there is no limit at all.
+_NO_REPEATS = 1e-9
+# At a clip's end it polls its decoder this many times for a frame. The default is over in about a
+# millisecond, which a busy GPU often exceeds.
+_POLLS_AT_END = 10**8
+
+
+def _library() -> Any:
+    os.environ["DECORD_EOF_RETRY_MAX"] = str(_POLLS_AT_END)  # It is read as the library loads.
+    import decord
+
+    return decord
 
 
 class DecordDecoder(ClipDecoder):
     name = "decord"
+    cpu_codecs = "h264", "hevc", "vp9", "mpeg4"
+    gpu_codecs = "h264", "hevc"
+    gpu_surfaces = 22 + 2 * 32  # Its decoder's, and a buffer of RGB size for each queued packet.
 
-    def __init__(self) -> None:
-        import decord
-
-        super().__init__(has_nvdec_driver() and bool(decord.gpu(0).exist))
+    def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
+        super().__init__(gpu_cache)
+        self._decord = _library()
 
     @staticmethod
     def worker_count() -> int:
-        return min(Decoder.worker_count(), GPU_WORKERS)
+        return min(Decoder.worker_count(), _MOST_CPU_WORKERS)
 
     @staticmethod
     def missing_from_host() -> str | None:
@@ -28,30 +53,36 @@ class DecordDecoder(ClipDecoder):
         return None if installed else "decord is not installed: install telecine's decord extra"
 
     @staticmethod
-    def refusal(track: Track, on_gpu: bool) -> str | None:
-        codecs = ("h264", "hevc") if on_gpu else ("h264", "hevc", "vp9", "mpeg4")
-        return clip_refusal(track, codecs, on_gpu, any_colours=not on_gpu)
+    def is_built_for_gpu() -> bool:
+        """Any other CUDA build converts every video as BT.601, so it is used on the CPU."""
+        return hasattr(_library()._ffi.base._LIB, "telecine_gives_planes")
 
-    def decode_clips(self, clips: Sequence[Clip]) -> Iterator[Frame]:
-        import decord
-
-        device = decord.gpu(0) if self.on_gpu else decord.cpu(0)
+    def decode_on_cpu(self, clips: Sequence[Clip]) -> Iterator[NDArray[np.uint8]]:
         for clip in clips:
-            try:
-                # By default it repeats the last frame in place of one that it cannot decode.
-                reader = decord.VideoReader(
-                    io.BytesIO(clip.data), device, num_threads=1, fault_tol=0
-                )
-                position = 0
-                for wanted in clip.wanted:
-                    if wanted > position:
-                        reader.skip_frames(wanted - position)
-                    frame, position = reader.next(), wanted + 1
-                    if self.on_gpu:
-                        from torch.utils.dlpack import from_dlpack
+            yield from self._read(clip, self._decord.cpu(0), lambda frame: frame.asnumpy())
 
-                        yield from_dlpack(frame.to_dlpack())
-                    else:
-                        yield frame.asnumpy()
-            except (decord.DECORDError, decord.DECORDLimitReachedError, StopIteration) as error:
-                raise RuntimeError(str(error)) from error
+    def decode_on_gpu(self, clip: Clip, track: Track) -> Iterator[DeviceFrame]:
+        height, width = clip.size
+
+        def describe(frame: Any) -> DeviceFrame:
+            # The planes fill the first half of a buffer that has the shape of an RGB frame.
+            self.check_shape(frame.shape, clip.size)
+            planes = Plane(frame.handle.contents.data, width, width, 3 * height // 2)
+            return DeviceFrame("i420", height, width, [planes], self.stream)
+
+        return self._read(clip, self._decord.gpu(0), describe)
+
+    def _read(self, clip: Clip, device: Any, convert: Callable[[Any], T]) -> Iterator[T]:
+        decord, frame, position = self._decord, None, 0
+        try:
+            data = io.BytesIO(clip.data)
+            reader = decord.VideoReader(data, device, num_threads=1, fault_tol=_NO_REPEATS)
+            for wanted in clip.wanted:
+                if wanted > position:
+                    reader.skip_frames(wanted - position)
+                frame, position = reader.next(), wanted + 1
+                yield convert(frame)
+        except (decord.DECORDError, decord.DECORDLimitReachedError, StopIteration) as error:
+            raise RuntimeError(str(error)) from error
+        finally:
+            del frame  # A GPU frame returns to its reader's pool, so it must not outlive it.

@@ -2,13 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from typing import TypeVar
 
 T = TypeVar("T")
 
 _EVERY_SECONDS = 0.5
 
-listeners: list[Callable[[], None]] = []
+_listener = ContextVar[Callable[[], None]]("listener", default=lambda: None)
+
+
+def listen(listener: Callable[[], None]) -> None:
+    """Have this thread's loops call the listener now and then."""
+    _listener.set(listener)
 
 
 def beating(items: Iterable[T]) -> Iterator[T]:
@@ -16,6 +22,5 @@ def beating(items: Iterable[T]) -> Iterator[T]:
     for item in items:
         if (now := time.monotonic()) > due:
             due = now + _EVERY_SECONDS
-            for listener in listeners:
-                listener()
+            _listener.get()()
         yield item

@@ -97,6 +97,11 @@ class FrameIndex:
         count = min(count, self.frame_count)
         return [step * (self.frame_count - 1) // max(count - 1, 1) for step in range(count)]
 
+    def span(self, run: Run) -> int:
+        """How many frames lie from the run's keyframe to its last wanted frame."""
+        first = int(np.searchsorted(self.pts, run.keyframes[0])) if run.keyframes else 0
+        return run.indices[-1] - first + 1
+
     def runs(self, indices: Sequence[int]) -> list[Run]:
         """Group ascending, distinct frames by the keyframe that their decoding starts from.
 

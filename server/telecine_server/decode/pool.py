@@ -1,150 +1,175 @@
-"""Long-lived decode workers. One that is cancelled, hangs or crashes is killed and replaced."""
+"""Runs jobs on the long-lived workers of several decoders."""
 
 import asyncio
-import json
-import os
-import sys
-from asyncio.subprocess import PIPE, Process
-from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+import time
+from collections.abc import Coroutine
+from contextlib import suppress
+from functools import cache, partial
 from typing import Any
 
-from telecine_server import errors, limits
-from telecine_server.decode.slot import Slot, anonymous_file
+from telecine_server.decode.cuda import DeviceError
+from telecine_server.decode.decoder import NeedsRestart, decoder_class
+from telecine_server.decode.device_budget import DeviceBudget
+from telecine_server.decode.device_slot import FrameMemory
+from telecine_server.decode.gpu import Gpu
+from telecine_server.decode.process import (
+    Channel,
+    Message,
+    Receiver,
+    WorkerLost,
+    WorkerProcess,
+    ignore,
+    result_of,
+)
+from telecine_server.decode.scheduler import Scheduler, Ticket
+from telecine_server.decode.workers import CpuWorkers, GpuWorker
+from telecine_server.errors import ServerError
 
-Message = dict[str, Any]
-Receiver = Callable[[Any], Awaitable[None]]
-
-_LONGEST_REPLY = 2**28
-
-
-async def _ignore(array: Any) -> None:
-    pass
-
-
-class _Worker:
-    def __init__(self, process: Process, slot: Slot) -> None:
-        self.process = process
-        self._slot = slot
-
-    @classmethod
-    async def start(cls, decoder: str, pin_memory: bool) -> "_Worker":
-        descriptor = anonymous_file()
-        process = await asyncio.create_subprocess_exec(
-            # -P keeps the working directory off the module path.
-            *(sys.executable, "-P", "-m", "telecine_server.decode.worker"),
-            *(decoder, str(descriptor)),
-            stdin=PIPE,
-            stdout=PIPE,
-            pass_fds=[descriptor],
-            limit=_LONGEST_REPLY,
-            env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
-            # Ctrl-C is for the server, which then stops its workers. In a session of its own, each
-            # would get as much of the cores as the server and engine together, however nice.
-            process_group=0,
-        )
-        return cls(process, Slot(descriptor, pin_memory))
-
-    async def exchange(self, job: Message, receive: Receiver, patience: float) -> Message:
-        stdin, stdout = self.process.stdin, self.process.stdout
-        assert stdin and stdout
-        stdin.write(json.dumps(job).encode() + b"\n")
-        while True:
-            try:
-                async with asyncio.timeout(patience):
-                    line = await stdout.readline()
-            except TimeoutError:
-                raise errors.ServerError("the decoder hung on this file, and was killed") from None
-            if not line.endswith(b"\n"):
-                raise errors.ServerError("the decoder crashed on this file")
-            reply: Message = json.loads(line)
-            if "beat" in reply:
-                continue
-            if "array" not in reply:
-                return reply
-            await receive(await asyncio.to_thread(self._slot.read, reply["array"]))
-            stdin.write(b"\n")
-
-    async def kill(self) -> None:
-        with suppress(ProcessLookupError):
-            self.process.kill()
-        try:
-            await self.process.communicate()
-        finally:
-            self._slot.close()
+# After one of these, a GPU decoder's process gets no more jobs.
+_RETIRING = DeviceError, NeedsRestart, WorkerLost
 
 
 class WorkerPool:
-    """Workers of several decoders. A job goes to the first free one that it can use."""
-
-    def __init__(self, pin_memory: bool, patience: float) -> None:
+    def __init__(self, pin_memory: bool, patience: float, budget: DeviceBudget | None) -> None:
         """`patience` is the seconds that a worker may go without a sign of progress."""
         self.patience = patience
-        self.sizes: dict[str, int] = {}
-        self.on_gpu: dict[str, bool] = {}
-        self._pin_memory = pin_memory
-        self._idle = defaultdict[str, list[_Worker]](list)
-        self._busy = Counter[str]()
-        self._waiting: list[tuple[Sequence[str], asyncio.Future[str]]] = []
+        self.scheduler = Scheduler()
+        self.sizes = self.scheduler.sizes
+        self.gpus: dict[str, Gpu | None] = {}
+        self.frame_memory = cache(partial(FrameMemory, budget.frames if budget else 0))
+        self._pin_memory, self._device_bytes = pin_memory, budget.worker if budget else 0
+        self._workers: dict[str, CpuWorkers | GpuWorker] = {}
+        self._turns: dict[Ticket, asyncio.Event] = {}
+        self._background: set[asyncio.Task[None]] = set()
 
-    async def start(self, decoder: str, size: int) -> None:
-        """Start every worker now, so that no request waits for one."""
-        self.sizes[decoder] = size
-        pings = (self.run([decoder], {"job": "ping"}) for _ in range(size))
-        for result in await asyncio.gather(*pings, return_exceptions=True):
-            if isinstance(result, BaseException):
-                raise result
-            self.on_gpu[decoder] = result["on_gpu"]
+    @property
+    def on_gpu(self) -> dict[str, bool]:
+        return {name: gpu is not None for name, gpu in self.gpus.items()}
 
-    async def run(
-        self, decoders: Sequence[str], job: Message, receive: Receiver = _ignore
-    ) -> Message:
-        """Run the job, in order of asking, and say which `decoder` did. `receive` gets arrays."""
-        async with self._turn(decoders) as decoder:
-            worker, is_new = await self._take(decoder)
-            try:
-                if is_new:  # Its imports may take far longer than any job.
-                    await worker.exchange({"job": "ping"}, _ignore, limits.DECODER_START_SECONDS)
-                reply = await worker.exchange(job, receive, self.patience)
-            except BaseException:
-                await worker.kill()
-                raise
-            self._idle[decoder].append(worker)
-        if "error" in reply:
-            raise getattr(errors, reply["error"])(reply["message"])
-        return {"decoder": decoder, **reply["done"]}
+    async def start(self, name: str) -> None:
+        """Start every worker of a decoder now, so that no request waits for one."""
+        decoder, started = decoder_class(name), []
+        start = partial(WorkerProcess.start, name, self._pin_memory)
+        if self._device_bytes and decoder.may_use_gpu():
+            start_on_gpu = partial(start, self._device_bytes, self.frame_memory)
+            started.append(process := await start_on_gpu())
+            if gpu := process.gpu:
+                set_up = partial(self._set_up, name)
+                self._workers[name] = GpuWorker(name, start_on_gpu, process, set_up)
+                self.gpus[name], self.sizes[name] = gpu, gpu.engines
+                self.scheduler.device_bytes[name] = gpu.decoder_bytes
+                return
 
-    @asynccontextmanager
-    async def _turn(self, decoders: Sequence[str]) -> AsyncIterator[str]:
-        granted: asyncio.Future[str] = asyncio.get_running_loop().create_future()
-        self._waiting.append((decoders, granted))
-        self._grant()
+        async def add() -> None:
+            started.append(await start())
+
+        self._workers[name] = CpuWorkers(start, started)
+        self.gpus[name], self.sizes[name] = None, decoder.worker_count()
+        starts = (add() for _ in range(self.sizes[name] - len(started)))
+        for error in await asyncio.gather(*starts, return_exceptions=True):
+            if error:
+                raise error
+
+    async def run(self, ticket: Ticket, job: Message, receive: Receiver = ignore) -> Message:
+        """Run the job when its turn comes. `receive` gets the arrays that it gives."""
+        self.scheduler.waiting.append(ticket)
+        turn = self._turns[ticket] = asyncio.Event()
+        self._assign()
         try:
-            yield await granted
+            await turn.wait()
+        except BaseException:
+            self._release(ticket)
+            raise
         finally:
-            if not granted.cancelled():
-                self._busy[granted.result()] -= 1
-            self._grant()
+            del self._turns[ticket]
+        if trial := self.scheduler.trial(ticket):
+            self._in_background(self._run(trial, job, ignore))
+        return await self._run(ticket, job, receive)
 
-    def _grant(self) -> None:
-        for decoders, granted in self._waiting:
-            free = (name for name in decoders if self._busy[name] < self.sizes[name])
-            if not granted.done() and (name := next(free, None)):
-                self._busy[name] += 1
-                granted.set_result(name)
-        self._waiting = [entry for entry in self._waiting if not entry[1].done()]
+    async def _run(self, ticket: Ticket, job: Message, receive: Receiver) -> Message:
+        assert ticket.decoder
+        try:
+            channel = await self._workers[ticket.decoder].take()
+        except BaseException:
+            self._release(ticket)
+            raise
+        started = time.perf_counter()
 
-    async def _take(self, decoder: str) -> tuple[_Worker, bool]:
-        while self._idle[decoder]:
-            worker = self._idle[decoder].pop()
-            if worker.process.returncode is None:
-                return worker, False
-            await worker.kill()
-        return await _Worker.start(decoder, self._pin_memory), True
+        async def receive_untimed(array: Any) -> None:
+            nonlocal started
+            paused = time.perf_counter()
+            await receive(array)
+            started += time.perf_counter() - paused
+
+        try:
+            reply = await channel.exchange(job, receive_untimed, self.patience)
+        except BaseException as error:
+            if channel.process.gpu and not isinstance(error, _RETIRING):
+                # Other jobs share the process, so it is not killed for a cancel.
+                self._in_background(self._stop_job(ticket, channel))
+            else:
+                await self._finish(ticket, channel, error)
+            raise
+        seconds = None if "error" in reply else time.perf_counter() - started
+        self.scheduler.record(ticket, seconds)
+        return await self._finish_with(ticket, channel, reply)
+
+    async def _stop_job(self, ticket: Ticket, channel: Channel) -> None:
+        try:
+            reply = await channel.stop_job(self.patience)
+        except WorkerLost as error:
+            await self._finish(ticket, channel, error)
+        else:
+            await self._finish_with(ticket, channel, reply)
+
+    async def _finish_with(self, ticket: Ticket, channel: Channel, reply: Message) -> Message:
+        failure = None
+        try:
+            return result_of(reply)
+        except _RETIRING as error:
+            failure = error
+            raise
+        finally:
+            await self._finish(ticket, channel, failure)
+
+    async def _finish(
+        self, ticket: Ticket, channel: Channel, failure: BaseException | None
+    ) -> None:
+        assert ticket.decoder
+        try:
+            await self._workers[ticket.decoder].give_back(channel, failure)
+        finally:
+            self._release(ticket)
+
+    def _release(self, ticket: Ticket) -> None:
+        self.scheduler.release(ticket)
+        self._assign()
+
+    def _assign(self) -> None:
+        for ticket in self.scheduler.assign():
+            self._turns[ticket].set()
+
+    def _set_up(self, name: str, is_up: bool) -> None:
+        (self.scheduler.down.discard if is_up else self.scheduler.down.add)(name)
+        self._assign()
+
+    def _in_background(self, work: Coroutine[Any, Any, object]) -> None:
+        async def quietly() -> None:
+            with suppress(ServerError):  # No request waits for it. A lost worker is logged.
+                await work
+
+        task = asyncio.create_task(quietly())
+        self._background.add(task)
+        task.add_done_callback(self._background.discard)
+
+    async def settle(self) -> None:
+        """Wait for the trials and the cancelled jobs that are still running."""
+        while self._background:
+            await asyncio.wait(self._background)
 
     async def stop(self, *decoders: str) -> None:
-        """Stop the idle workers of these decoders, or of all."""
-        for decoder in decoders or list(self._idle):
-            while self._idle[decoder]:
-                await self._idle[decoder].pop().kill()
+        """Stop the workers of these decoders, or of all."""
+        for name in decoders or list(self._workers):
+            if name in self._workers:
+                await self._workers[name].stop()
+        await self.settle()

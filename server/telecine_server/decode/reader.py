@@ -10,7 +10,9 @@ import numpy as np
 from telecine_server import metrics
 from telecine_server.decode.decoder import REFERENCE, Frame, decoder_class
 from telecine_server.decode.index import FrameIndex, Track
-from telecine_server.decode.pool import Message, WorkerPool
+from telecine_server.decode.pool import WorkerPool
+from telecine_server.decode.process import Message
+from telecine_server.decode.scheduler import Ticket
 from telecine_server.decode.video_read import Route, VideoRead
 from telecine_server.errors import InvalidRequest
 
@@ -23,21 +25,28 @@ class MediaReader:
 
     def route(self, track: Track) -> Route:
         refusals = {
-            name: decoder_class(name).refusal(track, self.pool.on_gpu[name])
+            name: decoder_class(name).refusal(track, self.pool.gpus[name])
             for name in self.video_decoders
         }
         if not (names := [name for name, refusal in refusals.items() if not refusal]):
             raise InvalidRequest("; ".join(f"{name} {why}" for name, why in refusals.items()))
-        planes = self._want_planes and track.is_420 and decoder_class(names[0]).gives_planes
-        device = "gpu" if self.pool.on_gpu[names[0]] else "cpu"
-        return Route(names, planes, "planes" if planes else f"{names[0]}-{device}")
+        # Two decoders share a video only if it has runs, and if neither would hide damage in one.
+        if not track.seekable or decoder_class(names[0]).conceals_damage(track):
+            names = names[-1:]
+        name, decoder = names[0], decoder_class(names[0])
+        if not self.pool.gpus[name]:
+            planes = self._want_planes and track.is_420 and decoder.gives_planes
+            return Route(names, planes, "planes" if planes else f"{name}-cpu")
+        if decoder.gpu_layout == "ycbcr":  # Its chroma is interpolated, unlike the reference's.
+            return Route(names, True, f"{name}-planes")
+        return Route(names, True, "planes", fallback=REFERENCE)
 
     async def index(self, path: Path) -> FrameIndex:
         result, pts = await self._one_array("probe_video", path)
         return FrameIndex(Track(**result["track"]), pts, np.array(result["keyframes"], np.int64))
 
     async def image_size(self, path: Path) -> tuple[int, int]:
-        result = await self.pool.run([REFERENCE], {"job": "probe_image", "path": str(path)})
+        result = await self.pool.run(Ticket([REFERENCE]), {"job": "probe_image", "path": str(path)})
         width, height = result["size"]
         return width, height
 
@@ -50,11 +59,13 @@ class MediaReader:
     async def sound(self, path: Path, target: Path) -> None:
         """Fill an empty file with the video's sound, in the form that `decode.sound` gives."""
         job = {"job": "decode_sound", "path": str(path), "target": str(target)}
-        await self.pool.run([REFERENCE], job)
+        await self.pool.run(Ticket([REFERENCE]), job)
 
     async def _one_array(self, job: str, path: Path) -> tuple[Message, Any]:
         arrays = asyncio.Queue[Any]()
-        result = await self.pool.run([REFERENCE], {"job": job, "path": str(path)}, arrays.put)
+        result = await self.pool.run(
+            Ticket([REFERENCE]), {"job": job, "path": str(path)}, arrays.put
+        )
         return result, arrays.get_nowait()
 
     def frames(

@@ -16,9 +16,11 @@ def as_rgb(frame: Frame, track: Track) -> Frame:
     from telecine_kernels.pixels import Colour, planes_to_rgb
 
     colour = Colour.of(track.matrix, track.full_range)
-    return planes_to_rgb(torch.as_tensor(frame)[None], colour)[0].rot90(track.quarter_turns)
+    is_444 = len(frame) == 3 * track.stored_height
+    return planes_to_rgb(torch.as_tensor(frame)[None], colour, is_444)[0].rot90(track.quarter_turns)
 
 
 def host_rgb(frame: Frame, track: Track) -> NDArray[np.uint8]:
-    rgb = as_rgb(frame, track)
-    return rgb if isinstance(rgb, np.ndarray) else rgb.cpu().numpy()
+    """It converts on the host, where no share of the GPU's memory limits it."""
+    rgb = as_rgb(frame if isinstance(frame, np.ndarray) else frame.cpu(), track)
+    return rgb if isinstance(rgb, np.ndarray) else rgb.numpy()

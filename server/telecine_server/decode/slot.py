@@ -26,16 +26,13 @@ def anonymous_file() -> int:
 
 
 class Slot:
-    """Either end. Host arrays go through the file, and GPU tensors through CUDA IPC."""
+    """Either end, for arrays in host memory."""
 
     def __init__(self, descriptor: int, pin_memory: bool = False) -> None:
         self._descriptor, self._pin_memory = descriptor, pin_memory
         self._host: mmap.mmap | None = None
-        self._device: torch.Tensor | None = None
 
-    def write(self, array: "NDArray[Any] | torch.Tensor") -> Description:
-        if not isinstance(array, np.ndarray):
-            return self._write_device(array)
+    def write(self, array: NDArray[Any]) -> Description:
         if array.nbytes > os.fstat(self._descriptor).st_size:
             os.ftruncate(self._descriptor, array.nbytes)
         description = {"shape": array.shape, "dtype": array.dtype.name}
@@ -43,8 +40,6 @@ class Slot:
         return description
 
     def read(self, description: Description) -> "NDArray[Any] | torch.Tensor":
-        if "cuda" in description:
-            return self._read_device(description)
         view = self._host_view(description)
         if not (self._pin_memory and view.dtype == np.uint8):
             return view.copy()
@@ -56,38 +51,12 @@ class Slot:
         )
 
     def close(self) -> None:
-        os.close(self._descriptor)
-        self._host = self._device = None
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor, self._host = -1, None
 
     def _host_view(self, description: Description) -> NDArray[Any]:
         size = os.fstat(self._descriptor).st_size
         if self._host is None or len(self._host) < size:
             self._host = mmap.mmap(self._descriptor, size)
         return np.ndarray(description["shape"], description["dtype"], buffer=self._host)
-
-    def _write_device(self, frame: "torch.Tensor") -> Description:
-        import torch
-
-        handle = None
-        if self._device is None or len(self._device) < frame.numel():
-            self._device = frame.new_empty(frame.numel())
-            # What torch.multiprocessing sends for a CUDA tensor, without the pickle.
-            fields = self._device.untyped_storage()._share_cuda_()
-            handle = [field.hex() if isinstance(field, bytes) else field for field in fields]
-        self._device[: frame.numel()].view(frame.shape).copy_(frame)
-        torch.cuda.synchronize()
-        return {"shape": frame.shape, "cuda": handle}
-
-    def _read_device(self, description: Description) -> "torch.Tensor":
-        import torch
-
-        if handle := description["cuda"]:
-            torch.cuda.init()
-            fields = [bytes.fromhex(field) if isinstance(field, str) else field for field in handle]
-            storage = torch.UntypedStorage._new_shared_cuda(*fields)
-            self._device = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-        assert self._device is not None
-        shape = torch.Size(description["shape"])
-        frame = self._device[: shape.numel()].view(shape).clone()
-        torch.cuda.current_stream().synchronize()
-        return frame

@@ -5,23 +5,29 @@ import logging
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from telecine_server import metrics
 from telecine_server.decode.decoder import AUTO, DECODERS, REFERENCE, decoder_class
+from telecine_server.decode.device_budget import AMPLE, LEAST, DeviceBudget
 from telecine_server.decode.pool import WorkerPool
 from telecine_server.decode.pyav.write import write_video
 from telecine_server.decode.reader import MediaReader
 from telecine_server.decode.rgb import host_rgb
-from telecine_server.errors import CannotStart, ServerError
+from telecine_server.errors import CannotStart, InvalidRequest, ServerError, first_line
 from telecine_server.limits import DECODER_SILENCE_SECONDS
 
 log = logging.getLogger(__name__)
 
 # Colour converters round differently. A wrong frame or matrix is off by far more.
 _TOLERATED_LEVELS = 6
+# The first frame, others after a gap, a second keyframe and the last frame.
+_CHECKED_FRAMES = [0, 3, 4, 6, 11]
+_CHECKED_SIZE = 184, 256  # As with 1080p, the coded picture is taller than the shown one.
 
 
 @asynccontextmanager
@@ -30,25 +36,32 @@ async def open_reader(
     want_planes: bool | None = None,
     pin_memory: bool = False,
     patience: float = DECODER_SILENCE_SECONDS,
+    budget: DeviceBudget | None = AMPLE,
 ) -> AsyncIterator[MediaReader]:
-    """`decoder` is a decoder's name, or "auto". By default, planes come only with NVDEC."""
+    """`decoder` is a decoder's name, or "auto". By default, planes come only with NVDEC.
+
+    With no `budget`, nothing is decoded on the GPU.
+    """
     if decoder != "auto" and decoder not in DECODERS:
         raise CannotStart(f"unknown decoder {decoder!r}: choose from auto, {', '.join(DECODERS)}")
-    pool, working = WorkerPool(pin_memory, patience), []
+    no_gpu = _why_not_on_gpu(want_planes, budget)
+    pool, working = WorkerPool(pin_memory, patience, None if no_gpu else budget), []
     try:
-        await pool.start(REFERENCE, decoder_class(REFERENCE).worker_count())
+        await pool.start(REFERENCE)
         for name in AUTO if decoder == "auto" else [decoder]:
+            missing = decoder_class(name).missing_from_host() or (name == "nvdec" and no_gpu)
             try:
-                if name == "nvdec" and want_planes is False:
-                    raise CannotStart("the model is not on a GPU")
+                if missing:
+                    raise CannotStart(missing)
                 if name != REFERENCE:
-                    await _start_checked(pool, name)
+                    await pool.start(name)
+                    await _check(pool, name)
                 working.append(name)
-            except ServerError as error:
+            except Exception as error:  # torch and the driver fail in many ways of their own.
                 if decoder != "auto":
-                    raise CannotStart(f"decoder {name} cannot run: {error}") from error
-                level = logging.WARNING if name in pool.sizes else logging.INFO
-                log.log(level, "decoder %s is left out: %s", name, error)
+                    raise CannotStart(f"decoder {name} cannot run: {first_line(error)}") from error
+                level = logging.INFO if missing else logging.WARNING
+                log.log(level, "decoder %s is left out: %s", name, first_line(error))
                 await pool.stop(name)
         for counter in metrics.DECODES, metrics.FRAMES_DECODED, metrics.FRAMES_USED:
             counter.clear()  # Of the checks, which were no one's request.
@@ -57,25 +70,46 @@ async def open_reader(
         await pool.stop()
 
 
-async def _start_checked(pool: WorkerPool, name: str) -> None:
-    if missing := decoder_class(name).missing_from_host():
-        raise CannotStart(missing)
-    await pool.start(name, decoder_class(name).worker_count())
-    y, x = np.mgrid[:192, :256] / 3
-    pictures = (np.dstack([x + 12 * t, y + 9 * t, x + y]).astype(np.uint8) for t in range(12))
+def _why_not_on_gpu(want_planes: bool | None, budget: DeviceBudget | None) -> str | None:
+    if want_planes is False:
+        return "the model is not on a GPU"
+    if not budget or budget.worker < LEAST.worker:
+        return "the model leaves no GPU memory for decoding"
+    return None
+
+
+async def _check(pool: WorkerPool, name: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "check.mp4")
-        codec = "libx264" if pool.on_gpu[name] else "libvpx-vp9"  # DALI's CPU back end needs VP9.
-        write_video(path, pictures, 12, codec, options={"g": "6"})
-        tested, reference = MediaReader(pool, [name], True), MediaReader(pool, [REFERENCE], False)
-        index = await reference.index(path)
+        try:
+            await _compare(pool, name, Path(folder, "bt709.mp4"), bt709=True)
+        except InvalidRequest:
+            if pool.gpus[name]:
+                raise
+            # A decoder on the CPU may refuse HD colours, but may not get them wrong.
+            await _compare(pool, name, Path(folder, "bt601.mp4"), bt709=False)
 
-        async def read(reader: MediaReader) -> np.ndarray:
-            frames = reader.frames(path, index, [1, 3, 4])
-            return np.array([host_rgb(frame, index.track) async for frame in frames], int)
 
-        # One read for each worker, so that all of them have set up their device.
-        readers = [reference] + [tested] * pool.sizes[name]
-        expected, *results = await asyncio.gather(*map(read, readers))
-    if (difference := np.abs(results - expected).max()) > _TOLERATED_LEVELS:
+async def _compare(pool: WorkerPool, name: str, path: Path, bt709: bool) -> None:
+    y, x = np.indices(_CHECKED_SIZE) / 3
+    pictures = (np.dstack([x + 12 * t, 240 - y - 9 * t, x + y]).astype(np.uint8) for t in range(12))
+    codec = "libx264" if pool.gpus[name] else "libvpx-vp9"  # DALI's CPU back end needs VP9.
+    options = {"g": "6", "sc_threshold": "0"}
+    await asyncio.to_thread(write_video, path, pictures, 12, codec, options=options, bt709=bt709)
+    index = await MediaReader(pool, [REFERENCE], False).index(path)
+    route = replace(MediaReader(pool, [name], True).route(index.track), fallback=None)
+
+    async def read(decoder: str) -> NDArray[np.int64]:
+        reader = MediaReader(pool, [decoder], route.planes)
+        frames = reader.frames(path, index, _CHECKED_FRAMES, route if decoder == name else None)
+        return np.array([host_rgb(frame, index.track) async for frame in frames], np.int64)
+
+    # One read for each worker, so that all of them have set up their device.
+    reads = map(read, [REFERENCE] + [name] * pool.sizes[name])
+    frames = []
+    for result in await asyncio.gather(*reads, return_exceptions=True):
+        if isinstance(result, BaseException):
+            raise result
+        frames.append(result)
+    tolerated = 0 if route.colour == "planes" else _TOLERATED_LEVELS
+    if (difference := np.abs(np.array(frames) - frames[0]).max()) > tolerated:
         raise ServerError(f"its frames differ from {REFERENCE}'s by up to {difference} levels")

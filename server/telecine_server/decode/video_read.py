@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from telecine_server import limits, metrics
-from telecine_server.decode.decoder import Frame, decoder_class
-from telecine_server.decode.index import FrameIndex
-from telecine_server.decode.pool import Receiver, WorkerPool
+from telecine_server.decode.decoder import Frame, NeedsRestart, decoder_class
+from telecine_server.decode.index import FrameIndex, Run
+from telecine_server.decode.pool import WorkerPool
+from telecine_server.decode.process import Receiver
+from telecine_server.decode.scheduler import Ticket
 from telecine_server.errors import ServerError
 
 log = logging.getLogger(__name__)
@@ -26,9 +28,10 @@ _Frames: TypeAlias = "asyncio.Queue[Frame | Exception | None]"
 class Route:
     """How one video is decoded."""
 
-    decoders: Sequence[str]  # They share its runs, and the first is preferred.
+    decoders: Sequence[str]  # They share its runs, by their pace.
     planes: bool  # Whether the frames come as planes, and not as RGB.
     colour: str  # Names whatever converts to RGB, since converters round differently.
+    fallback: str | None = None  # Gives the same frames, and takes over when another fails.
 
 
 class _Job(NamedTuple):
@@ -60,10 +63,11 @@ class VideoRead:
 
     async def __aiter__(self) -> AsyncGenerator[Frame, None]:
         track, runs = self._index.track, self._index.runs(self._indices)
-        frame_bytes = track.width * track.height * (1.5 if self._route.planes else 3)
+        frame_bytes = track.width * track.height * (1.5 if self._route.colour == "planes" else 3)
         budget = limits.READ_AHEAD_BYTES * max(self._workers / _WORKERS_PER_BUDGET, 1)
         read_ahead = max(int(budget / frame_bytes), 2)
-        batch = decoder_class(self._decoders[0]).runs_per_job
+        first = self._decoders[0]
+        batch = 1 if self._pool.gpus[first] else decoder_class(first).runs_per_job
         waiting = deque(
             [frame for run in runs[at : at + batch] for frame in run.indices]
             for at in range(0, len(runs), batch)
@@ -98,36 +102,54 @@ class VideoRead:
 
         try:
             async with self._turns:
-                decoders = self._decoders
-                try:
-                    await self._decode(decoders, remaining, receive)
-                except ServerError as error:
-                    if len(decoders) == 1:
-                        raise
-                    log.warning("%s takes over %s: %s", decoders[-1], self._path.name, error)
-                    self._decoders = decoders[-1:]
-                    await self._decode(self._decoders, remaining, receive)
+                while remaining:
+                    await self._attempt(remaining, receive)
         except Exception as error:
             await frames.put(error)
         else:
             await frames.put(None)
 
-    async def _decode(
-        self, decoders: Sequence[str], remaining: deque[int], receive: Receiver
-    ) -> None:
-        indices = list(remaining)
+    async def _attempt(self, remaining: deque[int], receive: Receiver) -> None:
+        """Decode the frames, or return with some left if a second attempt can get them."""
+        runs = self._index.runs(list(remaining))
+        ticket, fallback = self._ticket(runs), self._route.fallback
         job = {
             "job": "decode_runs",
             "path": str(self._path),
             "track": asdict(self._index.track),
-            "runs": [asdict(run) for run in self._index.runs(indices)],
+            "runs": [asdict(run) for run in runs],
             "planes": self._route.planes,
         }
-        result = await self._pool.run(decoders, job, receive)
-        if remaining:
-            raise ServerError(f"{result['decoder']} did not give frame {remaining[0]}")
-        self._ran.add(result["decoder"])
+        wanted = len(remaining)
+        try:
+            result = await self._pool.run(ticket, job, receive)
+            if remaining:
+                raise ServerError(f"{ticket.decoder} did not give frame {remaining[0]}")
+        except NeedsRestart:
+            return
+        except ServerError as error:
+            if not fallback or ticket.decoder == fallback:
+                raise
+            if self._decoders != [fallback]:
+                self._decoders = [fallback]
+                log.warning("%s takes over %s: %s", fallback, self._path.name, error)
+                metrics.DECODER_FALLBACKS.labels(ticket.decoder).inc()
+            return
+        finally:
+            if ticket.decoder and len(remaining) < wanted:
+                self._ran.add(ticket.decoder)
         self.seconds += result["seconds"]
         if self.for_model:
-            metrics.FRAMES_DECODED.labels(result["decoder"]).inc(result["frames_decoded"])
-            metrics.FRAMES_USED.labels(result["decoder"]).inc(len(indices))
+            metrics.FRAMES_DECODED.labels(ticket.decoder).inc(result["frames_decoded"])
+            metrics.FRAMES_USED.labels(ticket.decoder).inc(wanted)
+
+    def _ticket(self, runs: Sequence[Run]) -> Ticket:
+        track = self._index.track
+        pixels = track.width * track.height
+        return Ticket(
+            self._decoders,
+            self._route.fallback,
+            kind=(track.codec, pixels.bit_length()),
+            work=pixels * sum(map(self._index.span, runs)),
+            device_bytes=decoder_class(self._decoders[0]).device_bytes(track),
+        )

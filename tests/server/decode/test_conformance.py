@@ -100,13 +100,16 @@ async def reader(request):
 
 async def read(reader, path, index, indices):
     """None if the decoder refuses, as it may for what is not required of it."""
+    (name,) = reader.video_decoders
     try:
-        return [host_rgb(frame, index.track) async for frame in reader.frames(path, index, indices)]
+        reading = reader.frames(path, index, indices)
+        frames = [host_rgb(frame, index.track) async for frame in reading]
     except InvalidRequest as error:
-        (name,) = reader.video_decoders
         assert name != "pyav" and path.name not in REQUIRED[name], error
         assert any(why in str(error) for why in ("does not decode", "colours", "keyframes"))
         return None
+    assert reading.decoder == name or path.name not in REQUIRED[name], "the CPU took over"
+    return frames
 
 
 async def assert_conforms(reader, path):

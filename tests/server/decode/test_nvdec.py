@@ -1,35 +1,47 @@
-from dataclasses import replace
+"""The GPU decoders: on a real GPU where there is one, and otherwise on the stand-ins."""
 
-import av
-import numpy as np
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
 import pytest
 
-from telecine_server.decode.pyav.cpu import CpuDecoder
 from telecine_server.decode.pyav.nvdec import NvdecDecoder
 from telecine_server.decode.reader import MediaReader
 from telecine_server.decode.startup import open_reader
-from telecine_server.errors import CannotStart
-from tests.support.media import clip, pictures, plain_index
+from telecine_server.errors import CannotStart, InvalidRequest
+from tests.support import cuda_stand_in, nvdec_stand_in
+from tests.support.media import clip, damaged_copies
 
-TRACK = plain_index([0]).track
-
-
-def test_its_planes_are_the_cpu_decoders():
-    """NVDEC's planes come out through DLPack just as these host planes do."""
-    planar = av.VideoFrame.from_ndarray(next(pictures(1))).reformat(format="yuv420p")
-    ours = NvdecDecoder().convert(planar.reformat(format="nv12"), TRACK, planes=True)
-    assert np.array_equal(ours, CpuDecoder().convert(planar, TRACK, planes=True))
+with_nvdec = pytest.mark.skipif(bool(NvdecDecoder.missing_from_host()), reason="needs NVDEC")
+without_nvdec = pytest.mark.skipif(not NvdecDecoder.missing_from_host(), reason="has NVDEC")
 
 
-@pytest.mark.parametrize(
-    "change", [{"codec": "av1"}, {"pixel_format": "yuv420p10le"}, {"stored_width": 191}]
-)
-def test_it_refuses_what_it_cannot_decode_exactly(change):
-    assert NvdecDecoder.refusal(TRACK, True) is None
-    assert str(*change.values()) in NvdecDecoder.refusal(replace(TRACK, **change), True)
+def run_on_stand_ins(folder, file, *options):
+    """A process loads its driver once, so these tests need a pytest of their own."""
+    env = os.environ | cuda_stand_in.environment(folder / "events")
+    env |= nvdec_stand_in.environment(folder)
+    env["PYTHONPATH"] += f"{os.pathsep}{nvdec_stand_in.LIBRARIES}"
+    env["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *options]
+    command += [f"--basetemp={folder / 'tests'}", Path(__file__).with_name(file)]
+    assert subprocess.run(command, env=env).returncode == 0
 
 
-@pytest.mark.skipif(not NvdecDecoder.missing_from_host(), reason="this host has NVDEC")
+@without_nvdec
+def test_the_gpu_decoders_on_the_stand_ins(tmp_path):
+    run_on_stand_ins(tmp_path, "on_stand_ins.py")
+
+
+@without_nvdec
+@pytest.mark.full
+def test_their_conformance_on_the_stand_ins(tmp_path):
+    run_on_stand_ins(tmp_path, "test_conformance.py", "-k", "nvdec or dali or decord")
+
+
+@without_nvdec
 async def test_without_a_driver_auto_leaves_it_out_and_naming_it_fails():
     async with open_reader("auto") as reader:
         assert reader.video_decoders == ["pyav"]
@@ -38,16 +50,28 @@ async def test_without_a_driver_auto_leaves_it_out_and_naming_it_fails():
             pass
 
 
-@pytest.mark.skipif(bool(NvdecDecoder.missing_from_host()), reason="needs NVDEC")
+async def planes(reader, path, count):
+    index = await reader.index(path)
+    read = reader.frames(path, index, index.spread_evenly(count))
+    return [frame async for frame in read], read.decoder
+
+
+@with_nvdec
 @pytest.mark.parametrize("codec", ["libx264", "libx265", "libvpx-vp9"])
-async def test_it_shares_a_video_with_the_cpu_to_the_bit(tmp_path, codec):
-    path = clip(tmp_path / "clip.mp4", 600, codec=codec, size=(320, 240))
-    async with open_reader("auto", want_planes=True, pin_memory=True) as reader:
-        index = await reader.index(path)
-        indices = index.spread_evenly(80)
-        mixed = [frame async for frame in reader.frames(path, index, indices)]
-        on_cpu = MediaReader(reader.pool, ["pyav"], True).frames(path, index, indices)
-        expected = [frame async for frame in on_cpu]
-    assert {frame.device.type for frame in mixed} == {"cuda", "cpu"}
-    assert all(frame.is_cuda or frame.is_pinned() for frame in mixed)
-    assert all(ours.cpu().equal(theirs) for ours, theirs in zip(mixed, expected, strict=True))
+async def test_its_planes_are_the_cpus_to_the_bit(tmp_path, codec):
+    path = clip(tmp_path / "clip.mp4", 600, codec=codec, size=(320, 180))
+    async with open_reader("nvdec", want_planes=True, pin_memory=True) as reader:
+        frames, decoder = await planes(reader, path, 80)
+        expected, _ = await planes(MediaReader(reader.pool, ["pyav"], True), path, 80)
+    assert decoder == "nvdec"
+    assert all(frame.is_cuda for frame in frames)
+    assert all(ours.cpu().equal(theirs) for ours, theirs in zip(frames, expected, strict=True))
+
+
+@with_nvdec
+async def test_it_reports_damage_that_it_conceals(tmp_path, caplog):
+    async with open_reader("nvdec") as reader:
+        for path in damaged_copies(clip(tmp_path / "clip.mp4"), bytes(range(64, 192))):
+            with suppress(InvalidRequest):
+                await planes(reader, path, 60)
+    assert "NVDEC met an error" in caplog.text

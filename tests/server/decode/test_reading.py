@@ -7,41 +7,17 @@ import psutil
 import pytest
 
 from telecine_server import limits, metrics
-from telecine_server.decode.decoder import decoder_class
 from telecine_server.decode.pyav import packets
 from telecine_server.decode.pyav.probe import probe
 from telecine_server.decode.startup import open_reader
-from telecine_server.decode.video_read import Route
 from tests.support.media import clip, decode_from_start, x264, x265
 
 
-async def assert_every_frame(reader, path, route=None):
+async def assert_every_frame(reader, path):
     index = await reader.index(path)
-    read = reader.frames(path, index, range(index.frame_count), route)
+    read = reader.frames(path, index, range(index.frame_count))
     expected = [frame for frame, _ in decode_from_start(path)[1].values()]
     assert np.array_equal([frame async for frame in read], expected)
-    return read
-
-
-@pytest.fixture
-async def two_decoders(reader):
-    """decord stands where NVDEC would: on the CPU, its frames are pyav's to the bit."""
-    if missing := decoder_class("decord").missing_from_host():
-        pytest.skip(missing)
-    await reader.pool.start("decord", 1)
-    return Route(["decord", "pyav"], False, "")
-
-
-async def test_two_decoders_share_the_runs_of_one_video(reader, two_decoders, tmp_path):
-    read = await assert_every_frame(reader, clip(tmp_path / "clip.mp4", 150), two_decoders)
-    assert read.decoder == "decord+pyav"
-
-
-async def test_the_cpu_takes_over_what_the_other_fails_at(reader, two_decoders, tmp_path, caplog):
-    path = clip(tmp_path / "av1.mp4", codec="libsvtav1", options={"g": "15", "preset": "12"})
-    read = await assert_every_frame(reader, path, two_decoders)
-    assert read.decoder == "pyav"
-    assert "pyav takes over av1.mp4" in caplog.text
 
 
 async def test_order_holds_when_little_can_be_read_ahead(reader, tmp_path, monkeypatch):

@@ -5,6 +5,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 import av
+from av.bitstream import BitStreamFilterContext
 from av.packet import Packet
 from av.video.frame import PictureType
 from av.video.stream import VideoStream
@@ -14,15 +15,18 @@ from telecine_server.decode.pyav.source import Source
 from telecine_server.errors import InvalidRequest
 
 _TICK = Fraction(1, 25)
+_UNCROP = "h264_metadata=crop_right=0:crop_bottom=0"
 _NO_START = "this decoder cannot start from the video's keyframes, which are open: use pyav"
 
 
 class Clip(NamedTuple):
     data: bytes
     wanted: list[int]  # The run's frames, by their positions in the clip.
+    size: tuple[int, int]  # The height and width of its frames.
 
 
-def cut_clip(source: Source, run: Run) -> Clip:
+def cut_clip(source: Source, run: Run, uncrop: bool = False) -> Clip:
+    """With `uncrop`, H.264's frames keep the padding to their right and below them."""
     keyframe, unread, packets = run.keyframes[0], set(run.pts), []
     for packet in source.from_keyframe(keyframe):
         if not packet.size or packet.pts is None:
@@ -41,15 +45,24 @@ def cut_clip(source: Source, run: Run) -> Clip:
 
     positions = {pts: position for position, pts in enumerate(sorted(pts for pts, _ in packets))}
     delay = max(order - positions[pts] for order, (pts, _) in enumerate(packets))
+    size = source.track.stored_height, source.track.stored_width
     with io.BytesIO() as file:
         with av.open(file, "w", "mp4", container_options={"use_editlist": "0"}) as clip:
             stream = clip.add_stream_from_template(source.stream)
+            uncropping = None
+            if uncrop and source.track.codec == "h264":
+                uncropping = BitStreamFilterContext(_UNCROP, source.stream, stream)
+                size = source.codec.coded_height, source.codec.coded_width
+                stream.height, stream.width = size
+                stream.codec_context.codec_tag = "avc1"  # The filter has copied the source's.
             stream.set_display_rotation(0)
             for order, (pts, copy) in enumerate(packets):
+                if uncropping:
+                    (copy,) = uncropping.filter(copy)
                 copy.pts, copy.dts, copy.duration = positions[pts] + delay, order, 1
                 copy.time_base, copy.is_keyframe, copy.stream = _TICK, order == 0, stream
                 clip.mux(copy)
-        return Clip(file.getvalue(), [positions[pts] for pts in run.pts])
+        return Clip(file.getvalue(), [positions[pts] for pts in run.pts], size)
 
 
 def _check_keyframe(stream: VideoStream, packet: "Packet[Any]") -> None:

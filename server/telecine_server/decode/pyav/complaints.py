@@ -1,6 +1,7 @@
 """Damage that FFmpeg passes over, and tells of only in its log."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,6 +21,30 @@ _SIGNS_OF_DAMAGE = {
 }
 
 
+class _LogLevel:
+    """FFmpeg has one level for the whole process, so it stays on while any thread listens."""
+
+    def __init__(self) -> None:
+        self._lock, self._listeners = threading.Lock(), 0
+
+    @contextmanager
+    def at(self, level: int) -> Iterator[None]:
+        with self._lock:
+            self._listeners += 1
+            av.logging.set_level(level)
+            av.logging.set_skip_repeated(False)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._listeners -= 1
+                if not self._listeners:
+                    av.logging.set_level(None)
+
+
+_log_level = _LogLevel()
+
+
 @contextmanager
 def refusing_complaints(source: str) -> Iterator[None]:
     """Close no decoder inside: waiting for a thread that logs to Python would deadlock."""
@@ -27,13 +52,8 @@ def refusing_complaints(source: str) -> Iterator[None]:
         yield
         return
     level, sign = _SIGNS_OF_DAMAGE[source]
-    av.logging.set_level(level)
-    av.logging.set_skip_repeated(False)
-    try:
-        with av.logging.Capture(local=False) as logged:
-            yield
-    finally:
-        av.logging.set_level(None)
+    with _log_level.at(level), av.logging.Capture(local=True) as logged:
+        yield
     for _, name, message in logged:
         if name == source and sign.search(message):
             raise InvalidRequest(f"the video is damaged or truncated: {message.strip()}")

@@ -6,7 +6,6 @@ from typing import Any
 
 import av
 from av.audio.stream import AudioStream
-from av.codec.hwaccel import HWAccel
 from av.container import InputContainer
 from av.packet import Packet
 from av.stream import Discard
@@ -14,7 +13,7 @@ from av.video.stream import VideoStream
 
 from telecine_server.decode.heartbeat import beating
 from telecine_server.decode.integrity import what_else
-from telecine_server.errors import InvalidRequest, OverLimit, ServerError
+from telecine_server.errors import InvalidRequest, OverLimit
 from telecine_server.limits import MAX_FILE_FRAMES, MAX_PIXELS
 
 # Playlists and concat lists are left out: they would have FFmpeg open other files or hosts.
@@ -33,7 +32,7 @@ _SOUND_DECODERS = (
 _DECODERS = f"{_VIDEO_DECODERS},{_SOUND_DECODERS}"
 
 
-def open_container(path: str, hwaccel: HWAccel | None = None) -> InputContainer:
+def open_container(path: str) -> InputContainer:
     try:
         return av.open(
             f"file:{path}",
@@ -44,13 +43,10 @@ def open_container(path: str, hwaccel: HWAccel | None = None) -> InputContainer:
             },
             options={"max_pixels": str(MAX_PIXELS)},
             metadata_errors="replace",
-            hwaccel=hwaccel,
         )
     except (av.FileNotFoundError, av.PermissionError) as error:
         raise InvalidRequest(f"the file cannot be opened: {error.strerror}") from error
     except av.FFmpegError as error:
-        if hwaccel:  # The file itself has been opened before, to index it.
-            raise ServerError(f"the GPU's decoder does not start: {error.strerror}") from error
         if what := what_else(path):
             raise InvalidRequest(f"not a readable video: the file is {what}") from error
         raise InvalidRequest(

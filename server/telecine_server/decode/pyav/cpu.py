@@ -1,20 +1,28 @@
 """The `pyav` decoder: FFmpeg on the CPU."""
 
+from contextlib import AbstractContextManager
+
 import numpy as np
 from av.video.frame import VideoFrame
 from av.video.reformatter import VideoReformatter
+from numpy.typing import NDArray
 
-from telecine_server.decode.decoder import Frame
+from telecine_server.decode.decoder_cache import DecoderCache
 from telecine_server.decode.index import Track
 from telecine_server.decode.pyav.runs import RunDecoder
+from telecine_server.decode.pyav.source import CpuSources, Source
 
 
 class CpuDecoder(RunDecoder):
-    def __init__(self) -> None:
+    def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
         super().__init__()
-        self._reformatter = VideoReformatter()
+        self._sources, self._reformatter = CpuSources(), VideoReformatter()
 
-    def convert(self, frame: VideoFrame, track: Track, planes: bool) -> Frame:
+    def open(self, path: str, track: Track) -> AbstractContextManager[Source]:
+        return self._sources.use(path, track)
+
+    def convert(self, frame: VideoFrame, source: Source, planes: bool) -> NDArray[np.uint8]:
+        track = source.track
         # The size matters only for a stream whose resolution changes part-way.
         size = track.stored_width, track.stored_height
         pixel_format = track.pixel_format if planes else "rgb24"

@@ -2,44 +2,46 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
 
-from av.codec.hwaccel import HWAccel
-from av.packet import Packet
+import numpy as np
 from av.video.frame import VideoFrame
-from av.video.stream import VideoStream
+from numpy.typing import NDArray
 
-from telecine_server.decode.decoder import Decoder, Frame
+from telecine_server.decode.decoder import Decoded, Decoder
+from telecine_server.decode.device_slot import DeviceFrame
 from telecine_server.decode.index import Run, Track
-from telecine_server.decode.pyav.complaints import refusing_complaints
-from telecine_server.decode.pyav.source import Source, Sources
+from telecine_server.decode.pyav.source import Source
 from telecine_server.errors import InvalidRequest
 
 
 class RunDecoder(Decoder):
     gives_planes = True
 
-    def __init__(self, hwaccel: HWAccel | None = None) -> None:
-        super().__init__(on_gpu=hwaccel is not None)
-        self._sources = Sources(hwaccel)
+    @abstractmethod
+    def open(self, path: str, track: Track) -> AbstractContextManager[Source]: ...
 
     @abstractmethod
-    def convert(self, frame: VideoFrame, track: Track, planes: bool) -> Frame: ...
+    def convert(
+        self, frame: VideoFrame, source: Source, planes: bool
+    ) -> NDArray[np.uint8] | DeviceFrame: ...
 
-    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Iterator[Frame]:
-        with self._sources.use(path, track) as source:
+    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:
+        with self.open(path, track) as source:
+            source.frames_decoded = 0
             for run in runs:
                 frames = self._seek(source, run) if track.seekable else self._count(source, run)
                 for index in run.indices:
                     frame = next(frames, None)
                     if frame is None:
                         raise InvalidRequest(f"the video is damaged: frame {index} does not decode")
-                    yield self.convert(frame, track, planes)
+                    yield self.convert(frame, source, planes)
+            self.frames_decoded += source.frames_decoded
 
     def _count(self, source: Source, run: Run) -> Iterator[VideoFrame]:
         wanted, is_spoilt = set(run.indices), False
-        frames = (frame for packet in source.from_start() for frame in _decoded(source, packet))
+        frames = (frame for packet in source.from_start() for frame in source.decode(packet))
         for index, frame in enumerate(frames):
-            self.frames_decoded += 1
             is_spoilt = frame.is_corrupt or (is_spoilt and not frame.key_frame)
             if index in wanted:
                 if is_spoilt:
@@ -51,8 +53,7 @@ class RunDecoder(Decoder):
         for attempt, keyframe in enumerate(run.keyframes):
             if not remaining:
                 return
-            skip = source.can_skip and attempt == 0
-            for frame in self._feed(source, keyframe, set(remaining), skip):
+            for frame in self._feed(source, keyframe, set(remaining), skip=attempt == 0):
                 # What follows a patched-up frame copies the patches, and is not marked itself.
                 if frame.is_corrupt and remaining and keyframe <= (frame.pts or 0) <= remaining[-1]:
                     break
@@ -64,25 +65,15 @@ class RunDecoder(Decoder):
         self, source: Source, keyframe: int, unfed: set[int], skip: bool
     ) -> Iterator[VideoFrame]:
         """Decode from the keyframe until every wanted packet is in, then drain the decoder."""
-        packets = source.from_keyframe(keyframe)
-        codec = source.stream.codec_context
-        for packet in packets:
+        for packet in source.from_keyframe(keyframe):
             if not packet.size:
                 continue
             if packet.is_corrupt:
                 raise InvalidRequest("the video is damaged: part of a frame is missing")
-            codec.skip_frame = "NONREF" if skip and packet.pts not in unfed else "DEFAULT"
-            frames = _decoded(source, packet)
-            self.frames_decoded += len(frames)
-            yield from frames
+            is_wanted = not skip or packet.pts in unfed
+            source.codec.skip_frame = "NONREF" if source.can_skip and not is_wanted else "DEFAULT"
+            yield from source.decode(packet, is_wanted)
             unfed.discard(packet.pts)
             if not unfed:
                 break
-        frames = codec.decode(None)
-        self.frames_decoded += len(frames)
-        yield from frames
-
-
-def _decoded(source: Source, packet: "Packet[VideoStream]") -> list[VideoFrame]:
-    with refusing_complaints(source.stream.codec_context.name):
-        return source.stream.decode(packet)
+        yield from source.decode(None)

@@ -5,8 +5,11 @@ from pathlib import Path
 
 import av
 import numpy as np
+from av.video.reformatter import Colorspace
 from av.video.stream import VideoStream
 from numpy.typing import NDArray
+
+_BT709 = 1  # Its number in ITU-T H.273.
 
 
 def write_video(
@@ -17,14 +20,20 @@ def write_video(
     pixel_format: str = "yuv420p",
     options: dict[str, str] | None = None,
     container_options: dict[str, str] | None = None,
+    bt709: bool = False,
 ) -> None:
     """Each picture is [height, width, 3] RGB. The file's extension picks the container."""
     with av.open(f"file:{path}", "w", container_options=container_options) as container:
         stream = container.add_stream(codec, rate=fps, options=options)
         assert isinstance(stream, VideoStream)
         stream.pix_fmt = pixel_format
+        if bt709:
+            stream.codec_context.colorspace = _BT709
         for number, picture in enumerate(pictures):
             if not number:
                 stream.height, stream.width = picture.shape[:2]
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="rgb24")))
+            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+            if bt709:
+                frame = frame.reformat(format=pixel_format, dst_colorspace=Colorspace.ITU709)
+            container.mux(stream.encode(frame))
         container.mux(stream.encode(None))

@@ -1,0 +1,108 @@
+"""Decides which decoder gets each waiting job: in order of asking, and by measured pace."""
+
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+# How far a new measurement moves a pace.
+_SMOOTHING = 0.25
+# A decoder's pace is measured again once the other has done this many jobs without it.
+_STALE_AFTER_JOBS = 64
+
+
+@dataclass(eq=False)
+class Ticket:
+    """A job, as far as the scheduler knows it."""
+
+    # With two, the first gets the job only if it would finish no later than the second.
+    decoders: Sequence[str]
+    fallback: str | None = None  # Gets the job while all of those are down.
+    kind: Hashable = None  # Jobs of one kind have about the same pace.
+    work: float = 0
+    device_bytes: int = 0  # The most that a GPU decoder needs for it.
+    decoder: str | None = None  # The one that got it.
+
+
+class Scheduler:
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}  # How many jobs each decoder runs at once.
+        self.device_bytes: dict[str, int] = {}  # What a GPU decoder's running jobs may need.
+        self.down: set[str] = set()
+        self.waiting: list[Ticket] = []
+        self._running: list[Ticket] = []
+        self._paces: dict[tuple[str, Hashable], float] = {}  # Seconds for a unit of work.
+        self._next_trial = Counter[tuple[str, Hashable]]()  # In jobs that the other decoder does.
+
+    def assign(self) -> list[Ticket]:
+        """Start every waiting job that can start now."""
+        started, full = [], set[str]()
+        queued_seconds: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
+        for ticket in self.waiting:
+            if len(self._running) == sum(self.sizes.values()):
+                break
+            up = [name for name in ticket.decoders if name not in self.down]
+            *others, last = up or [ticket.fallback or ticket.decoders[0]]
+            seconds = self._seconds(last, ticket) or 0.0
+            due = queued_seconds[last] / self.sizes[last] + seconds
+            in_time = [name for name in others if self._finishes_within(name, ticket, due)]
+            free = (name for name in (*in_time, last) if name not in full)
+            if decoder := next((name for name in free if self._has_room(name, ticket)), None):
+                started.append(self._start(ticket, decoder))
+            else:
+                full.add(last)  # Smaller jobs behind this one must not starve it.
+                queued_seconds[last] += seconds
+        self.waiting = [ticket for ticket in self.waiting if not ticket.decoder]
+        return started
+
+    def trial(self, ticket: Ticket) -> Ticket | None:
+        """A started copy of a job, if the decoder that did not get it needs measuring.
+
+        The copy's frames are thrown away, so a decoder that turns out to be slow delays nothing.
+        """
+        name = ticket.decoders[0]
+        if len(ticket.decoders) == 1 or ticket.decoder == name:
+            return None
+        key = name, ticket.kind
+        self._next_trial[key] -= 1
+        if self._next_trial[key] > 0 or name in self.down or not self._has_room(name, ticket):
+            return None
+        self._next_trial[key] = _STALE_AFTER_JOBS
+        self._paces.pop(key, None)
+        copy = Ticket([name], None, ticket.kind, ticket.work, ticket.device_bytes)
+        return self._start(copy, name)
+
+    def record(self, ticket: Ticket, seconds: float | None) -> None:
+        """Take a finished job's time into its decoder's pace. None means that the job failed."""
+        if not (ticket.decoder and ticket.work):
+            return
+        key = ticket.decoder, ticket.kind
+        self._next_trial[key] = _STALE_AFTER_JOBS
+        if seconds is None:
+            self._paces.pop(key, None)
+            return
+        latest = seconds / ticket.work
+        pace = self._paces.get(key, latest)
+        pace += _SMOOTHING * (latest - pace)
+        # A GPU that the model has made busy loses its work at once, and wins it back slowly.
+        self._paces[key] = max(pace, latest) if ticket.decoder in self.device_bytes else pace
+
+    def release(self, ticket: Ticket) -> None:
+        (self._running if ticket.decoder else self.waiting).remove(ticket)
+
+    def _start(self, ticket: Ticket, decoder: str) -> Ticket:
+        ticket.decoder = decoder
+        self._running.append(ticket)
+        return ticket
+
+    def _has_room(self, name: str, ticket: Ticket) -> bool:
+        needs = [other.device_bytes for other in self._running if other.decoder == name]
+        total = sum(needs) + ticket.device_bytes
+        return len(needs) < self.sizes[name] and total <= self.device_bytes.get(name, total)
+
+    def _seconds(self, name: str, ticket: Ticket) -> float | None:
+        pace = self._paces.get((name, ticket.kind))
+        return None if pace is None else pace * ticket.work
+
+    def _finishes_within(self, name: str, ticket: Ticket, due: float) -> bool:
+        seconds = self._seconds(name, ticket)
+        return seconds is not None and seconds <= due
