@@ -65,6 +65,9 @@ async def open_reader(
                 await pool.stop(name)
         for counter in metrics.DECODES, metrics.FRAMES_DECODED, metrics.FRAMES_USED:
             counter.clear()  # Of the checks, which were no one's request.
+        for name in working:  # A counter is served only once it has its label.
+            metrics.DECODER_FALLBACKS.labels(name)
+            metrics.DECODER_RESTARTS.labels(name)
         yield MediaReader(pool, working, want_planes or "nvdec" in working)
     finally:
         await pool.stop()
