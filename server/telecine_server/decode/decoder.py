@@ -89,9 +89,10 @@ class Decoder(ABC):
         """Why the decoder cannot give this track's frames, if it cannot."""
         if not gpu:
             return None
-        codecs = [codec for codec in cls.gpu_codecs if codec in gpu.codecs]
-        if refusal := format_refusal(track, codecs):
-            return f"{refusal} on this GPU"
+        if refusal := format_refusal(track, cls.gpu_codecs):
+            return refusal
+        if track.codec not in gpu.codecs:
+            return f"does not decode {track.codec} on this GPU"
         size = f"{track.stored_width}x{track.stored_height}"
         if track.width not in _GPU_SIDES or track.height not in _GPU_SIDES:
             return f"does not decode frames of {size}"

@@ -118,11 +118,12 @@ async def test_only_wanted_frames_are_mapped(driver, video, tmp_path):
             assert 40 < counted.get() <= driver.calls(DECODE) - pictures
 
 
-async def test_av1_is_refused_where_the_card_lacks_it(driver):
+async def test_it_refuses_what_it_or_the_card_cannot_decode(driver):
     driver.av1 = False
     async with opened() as reader:
-        with pytest.raises(InvalidRequest, match=r"av1 .* on this GPU"):
-            reader.route(plain_index([0], codec="av1").track)
+        for change in {"codec": "av1"}, {"pixel_format": "yuv420p10le"}, {"stored_width": 191}:
+            with pytest.raises(InvalidRequest, match=str(*change.values())):
+                reader.route(plain_index([0], **change).track)
 
 
 def test_another_pyav_is_refused(monkeypatch):
