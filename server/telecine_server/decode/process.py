@@ -22,6 +22,13 @@ Receiver = Callable[[Any], Awaitable[None]]
 
 _LONGEST_REPLY = 2**28
 _STANDARD_ERROR = 2
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    # Or glibc may return each frame's memory to the kernel, and fault it in again for the next.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
+}
 _ERRORS = vars(errors) | {error.__name__: error for error in (DeviceError, NeedsRestart)}
 
 
@@ -116,7 +123,7 @@ class WorkerProcess:
                 stdin=DEVNULL,
                 stdout=_STANDARD_ERROR,  # Whatever a library prints goes to the log.
                 pass_fds=descriptors,
-                env=os.environ | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+                env=os.environ | _ENVIRONMENT,
                 # Ctrl-C is for the server, which then stops its workers. In a session of its own,
                 # each would get as much of the cores as the server and engine together.
                 process_group=0,
