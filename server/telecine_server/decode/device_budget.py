@@ -8,7 +8,7 @@ _MIB = 2**20
 class DeviceBudget(NamedTuple):
     """In bytes."""
 
-    worker: int  # For the GPU decoder's process: its CUDA context and its surfaces.
+    worker: int  # For the GPU decoder's process: its CUDA context, its surfaces and its slots.
     frames: int  # For decoded frames that wait in the server, over all videos together.
 
 

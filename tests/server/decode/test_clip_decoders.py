@@ -52,7 +52,7 @@ async def test_decord_never_repeats_a_frame(tmp_path):
     content = bytearray(path.read_bytes())
     content[last + 4] = 10  # The last picture's unit becomes an "end of sequence".
     path.write_bytes(content)
-    async with open_reader("decord") as reader:
+    async with open_reader("decord", budget=None) as reader:
         with pytest.raises(InvalidRequest, match="duplicate frames"):
             [frame async for frame in reader.frames(path, await reader.index(path), range(15))]
 

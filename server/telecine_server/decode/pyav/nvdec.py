@@ -75,7 +75,8 @@ class NvdecSource(Source):
             # If its surface has been reused already, nothing was made from the previous picture.
             if previous and previous != picture and previous.decoder == picture.decoder:
                 self._check(previous)
-        if frames and self._unchecked:
+        # Where unreferenced pictures are decoded too, the next one could take this surface.
+        if self._unchecked and (frames or not self.can_skip):
             self._check(self._unchecked)
             self._unchecked = None
         return frames
