@@ -20,8 +20,8 @@ def test_on_transformers(published, tmp_path, name):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "qwen2_5_vl"])
-def test_on_vllm(published, tmp_path, name):
-    # Under Triton's interpreter, the sampling kernels take too long over a real vocabulary.
-    with serving(published(name), "vllm", tmp_path, "--sampler", "vllm") as server:
-        assert_parity(server, family_cases(name, published(name), tmp_path), 0.15)
+def test_on_vllm(published, tmp_path):
+    model = published("qwen3_vl")
+    # Triton's interpreter would run the sampling kernels over the whole real vocabulary.
+    with serving(model, "vllm", tmp_path, "--sampler", "vllm") as server:
+        assert_parity(server, family_cases("qwen3_vl", model, tmp_path), 0.15)

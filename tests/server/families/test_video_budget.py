@@ -1,15 +1,22 @@
 """With no options, any video fits the model's own context."""
 
+import itertools
 import json
 import shutil
+from fractions import Fraction
 from functools import cache
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from telecine import Video
+from telecine_server.decode.pyav.write import write_video
 from telecine_server.models.prompt import PromptBuilder, Turn
+from tests.support.media import ball
 from tests.support.plans import family_of, lay_out
+from tests.support.servers import serving
 from tests.support.tiny_families import ARCHITECTURES
 
 builder_of = cache(PromptBuilder)
@@ -116,3 +123,14 @@ def test_frames_that_a_query_asks_for_are_never_dropped(with_context):
 def test_a_context_that_rope_scaling_lengthens_keeps_its_frames(with_context):
     family = with_context("llava", 400, rope_type="linear", factor=2.5)
     assert len(lay_out(family)[1].frames.frame_indices) == 32
+
+
+@pytest.mark.full
+def test_a_server_answers_about_an_hour_of_1080p(checkpoint, tmp_path):
+    pictures = itertools.repeat(np.asarray(ball("red", 900, (1920, 1080))), 800)
+    write_video(tmp_path / "hour.mp4", pictures, Fraction(2, 9), options={"preset": "ultrafast"})
+    with serving(checkpoint("qwen2_5_vl"), "transformers", tmp_path) as server:
+        answer = server.client.ask(Video(tmp_path / "hour.mp4"), "What happens?", max_tokens=2)
+    (video,) = answer.receipt.media
+    assert (video.plan.duration_seconds, len(video.plan.frame_indices)) == (3600, 768)
+    assert (video.visual_tokens, answer.receipt.generated_tokens) == (23040, 2)
