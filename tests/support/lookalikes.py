@@ -9,6 +9,7 @@ from tests.support.tiny_families import (
     ARCHITECTURES,
     QWEN_PARTS,
     THINKING,
+    parts,
     template,
     write_checkpoint,
 )
@@ -19,7 +20,7 @@ IMAGENET = {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_S
 FORGETS_THINKING = (
     "{% set kept = namespace(turns=[]) %}{% for turn in messages %}"
     "{% if turn.role == 'assistant' %}"
-    "{% set said = turn.content | map(attribute='text') | select | join %}"
+    "{% set said %}" + parts("turn.content", *QWEN_PARTS) + "{% endset %}"
     "{% set turn = dict(turn, content=said.rpartition('</think>')[2].lstrip()) %}{% endif %}"
     "{% set kept.turns = kept.turns + [turn] %}{% endfor %}{% set messages = kept.turns %}"
 )

@@ -44,14 +44,23 @@ SQUARE_TOWER = {
 SQUARE = {"height": 56, "width": 56}
 
 
+def parts(content, image, video):
+    """The piece of a chat template that writes a message's parts."""
+    return (
+        f"{{% for part in {content} %}}"
+        f"{{{{ {{'image': {image!r}, 'video': {video!r}}}.get(part.type, part.text) }}}}"
+        "{% endfor %}"
+    )
+
+
 def template(image="", video="", opening=""):
     return (
         "{% if persona %}<|im_start|>system\nYou are {{ persona }}.<|im_end|>\n{% endif %}"
         "{% for message in messages %}<|im_start|>{{ message.role }}\n"
         "{% if message.content is string %}{{ message.content }}{% else %}"
-        "{% for part in message.content %}"
-        f"{{{{ {{'image': {image!r}, 'video': {video!r}}}.get(part.type, part.text) }}}}"
-        "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n" + opening
+        + parts("message.content", image, video)
+        + "{% endif %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+        + opening
     )
 
 

@@ -36,6 +36,9 @@ def write_qwen_weights(folder, end, change=lambda model: None):
         weights[name] = (weight if stays_wide else weight.bfloat16()).contiguous()
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
+        # A tied head would only repeat the last token, so the final norm negates half its output.
+        (norm,) = (name for name in weights if name.endswith("model.norm.weight"))
+        weights[norm][::2] -= 2
     if getattr(config.text_config, "mtp_num_hidden_layers", 0):
         weights |= _draft_layer(weights, config.text_config)
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

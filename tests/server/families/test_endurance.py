@@ -91,4 +91,4 @@ async def test_running_out_of_gpu_memory_in_the_tower_fails_that_request_alone(c
         return_exceptions=True,
     )
     assert isinstance(first, OverLimit)
-    assert len(second) == 4
+    assert len(second) == family.image_layout(64, 64).tokens
