@@ -89,7 +89,9 @@ def test_a_quantised_checkpoint(checkpoint, cases, tmp_path, tower_too):
     """A quantised tower is vLLM's to run, so that checkpoint takes the general route."""
     layers = ["o_proj", "down_proj", *["attn.proj"] * tower_too]
     model = quantise(checkpoint("qwen3_vl"), tmp_path / "model", layers)
-    with serving(model, "vllm", tmp_path) as server:
+    # Under Triton's interpreter, vLLM's own Qwen3-VL gives NaN for a video in bfloat16.
+    dtype = "float32" if tower_too else "auto"
+    with serving(model, "vllm", tmp_path, "--dtype", dtype) as server:
         for query, expected in cases("qwen3_vl").values():
             answer = server.client.generate(query)
             if tower_too:  # vLLM's processor writes one pair of marks fewer around a video.
