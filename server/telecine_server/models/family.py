@@ -47,7 +47,9 @@ class Family:
         self.config: Any = AutoConfig.from_pretrained(
             checkpoint.folder, trust_remote_code=options.trust_remote_code
         )
-        stored = configured_dtype(self.config) or checkpoint.weights_dtype()
+        stored = configured_dtype(self.config)
+        if not stored and options.dtype == "auto":
+            stored = checkpoint.weights_dtype()
         self.precision = choose_precision(options.dtype, stored, device, checkpoint.model_type)
         text = self.config.get_text_config()
         self.context_length: int | None = getattr(text, "max_position_embeddings", None)
