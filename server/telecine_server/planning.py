@@ -11,8 +11,9 @@ from telecine_server.decode.index import FrameIndex
 from telecine_server.decode.reader import MediaReader
 from telecine_server.decode.sampling import Sampling
 from telecine_server.decode.video_read import Route
-from telecine_server.errors import InvalidRequest
+from telecine_server.errors import InvalidRequest, OverLimit
 from telecine_server.fitting import frames_that_fit, room_for_video
+from telecine_server.limits import MAX_FRAMES
 from telecine_server.media.file import MediaFile
 from telecine_server.models.family import Family, Layout
 from telecine_server.single_flight import Memo
@@ -65,16 +66,14 @@ class Planner:
         return Plan(file, *await self._videos.get(key, lay_out))
 
     def lay_out(self, index: FrameIndex, sampling: Sampling) -> tuple[Layout, VideoPlan]:
-        """Takes fewer frames than the model's own rule if those would overflow its context."""
-        indices, layout = self._pick(index, sampling)
         is_chosen = (
             sampling.frame_count or sampling.fps or sampling.times or self._family.options.video
         )
         room = None if is_chosen else room_for_video(self._family)
-        if room and self._family.length_of(layout) > room:
-            length = partial(self.length, index)
-            if count := frames_that_fit(sampling, length, room, len(indices)):
-                indices, layout = self._pick(index, replace(sampling, frame_count=count))
+        if room:
+            indices, layout = self._pick_within(room, index, sampling)
+        else:
+            indices, layout = self._pick(index, sampling)
         height, width = sampling.size(index.track)
         frames = pb.FramePlan(
             frame_indices=indices,
@@ -89,6 +88,22 @@ class Planner:
     def length(self, index: FrameIndex, sampling: Sampling) -> int:
         """The tokens that the video would add to a prompt."""
         return self._family.length_of(self.lay_out(index, sampling)[0])
+
+    def _pick_within(
+        self, room: int, index: FrameIndex, sampling: Sampling
+    ) -> tuple[list[int], Layout]:
+        """The model's own frames, or fewer if those are over its context or the server's limits."""
+        try:
+            indices, layout = self._pick(index, sampling)
+            if self._family.length_of(layout) <= room:
+                return indices, layout
+            too_many = len(indices)
+        except (InvalidRequest, OverLimit):
+            # Some models' rules have no upper limit. Any other refusal is raised again below.
+            with _processor_refusing():
+                too_many = min(len(self._family.pick_frames(index)), MAX_FRAMES + 1)
+        count = frames_that_fit(sampling, partial(self.length, index), room, too_many)
+        return self._pick(index, replace(sampling, frame_count=count or None))
 
     def _pick(self, index: FrameIndex, sampling: Sampling) -> tuple[list[int], Layout]:
         with _processor_refusing():

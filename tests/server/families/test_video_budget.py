@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from telecine import Video
 from telecine_server.decode.pyav.write import write_video
+from telecine_server.errors import InvalidRequest
+from telecine_server.limits import MAX_FRAMES, MAX_KEPT_FRAME_BYTES
 from telecine_server.models.prompt import PromptBuilder, Turn
 from tests.support.media import ball
 from tests.support.plans import family_of, lay_out
@@ -118,6 +120,17 @@ def test_frames_that_a_query_asks_for_are_never_dropped(with_context):
     for sampling in {"frame_count": 40}, {"fps": 1}, {"times": range(40)}:
         assert len(lay_out(family, 40, **sampling)[1].frames.frame_indices) == 40
     assert len(lay_out(family, 40)[1].frames.frame_indices) == 300 // 16
+
+
+@pytest.mark.parametrize(("fps", "size"), [(1, (1920, 1080)), (2, (320, 240))])
+def test_a_rule_with_no_upper_limit_keeps_within_the_servers(checkpoint, fps, size):
+    """As in Kimi's and MiniMax's processors. These are over 8 GiB, and over 4,096 frames."""
+    family = family_of.__wrapped__(checkpoint("llava_onevision"))
+    family.videos.fps, family.context_length = fps, 262144
+    count = len(lay_out(family, 3600, size)[1].frames.frame_indices)
+    assert count == min(MAX_KEPT_FRAME_BYTES // (size[0] * size[1] * 3), MAX_FRAMES)
+    with pytest.raises(InvalidRequest, match="no frame lies"):
+        lay_out(family, 10, start=20)
 
 
 def test_a_context_that_rope_scaling_lengthens_keeps_its_frames(with_context):
