@@ -136,6 +136,7 @@ def qwen4_exp():
     """Its attention reads 32 chosen tokens, which is fewer than a video has."""
     text = {"hc_lowrank": 16, "indexer_budget": 32, "indexer_compress_ratio": 4}
     text |= {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 32}
+    text |= {"ple_layer_ids": [1], "ngram_vocab_size_base": 97, "split_ngram_parts": 2}
     return qwen3_5(hf.Qwen4ExpConfig, **text, **EXPERTS, shared_expert_intermediate_size=64)
 
 

@@ -43,7 +43,8 @@ class TransformersEngine(Engine):
     @torch.inference_mode()
     def _steps(self, request: EngineRequest) -> Iterator[Step]:
         embed = self._model.get_input_embeddings()
-        inputs = embed(torch.tensor([request.token_ids], device=self._device))
+        token_ids = torch.tensor([request.token_ids], device=self._device)
+        inputs = embed(token_ids)
         deepstack = _place_visuals(inputs, request.visuals)
         positions = None
         if isinstance(self._family, TowerFamily):
@@ -55,11 +56,15 @@ class TransformersEngine(Engine):
         scored, answer = sorted(request.scored_tokens), list[int]()
         for _ in range(request.max_tokens):
             # Only the decoder takes deepstack features, and the model around it would pass none.
-            with self._model.get_decoder().register_forward_pre_hook(
-                partial(_with_arguments, deepstack), with_kwargs=True
+            # Qwen4-Exp reads the ids too, so the model is given those, and a hook embeds them.
+            with (
+                self._model.get_decoder().register_forward_pre_hook(
+                    partial(_with_arguments, deepstack), with_kwargs=True
+                ),
+                embed.register_forward_hook(lambda *_, inputs=inputs: inputs),
             ):
                 output = self._model(
-                    inputs_embeds=inputs,
+                    input_ids=token_ids,
                     position_ids=None if positions is None else positions[:, None].to(self._device),
                     past_key_values=cache,
                     use_cache=True,
@@ -76,7 +81,8 @@ class TransformersEngine(Engine):
             yield Step(token, self.name, logprobs=scores, stopped=token in self._end_ids)
             if token in self._end_ids:
                 return
-            inputs, deepstack = embed(torch.tensor([[token]], device=self._device)), {}
+            token_ids = torch.tensor([[token]], device=self._device)
+            inputs, deepstack = embed(token_ids), {}
             positions = None if positions is None else positions[:, -1:] + 1
 
     def close(self) -> None:
