@@ -10,6 +10,7 @@ class Launch(BaseModel):
     token: str | None = Field(repr=False)
     folder: str  # That relative paths start from.
     place_on_host: int  # From 0, among the settings' replicas_on_host.
+    gpus_on_host: list[str | None]  # The first GPU of each of those replicas.
 
 
 class Outcome(BaseModel):

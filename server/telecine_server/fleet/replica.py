@@ -10,14 +10,9 @@ from google.protobuf.json_format import MessageToJson
 
 from telecine_server import app
 from telecine_server.errors import ServerError
+from telecine_server.fleet.cores import cores_near, share_cores
 from telecine_server.fleet.messages import Launch, Outcome
 from telecine_server.rpc.access import TOKEN_VARIABLE
-
-
-def share_of(cores: list[int], place: int, replicas: int) -> list[int]:
-    """Thread and decoder pools size themselves by these, so replicas do not fight over cores."""
-    first = place * len(cores) // replicas
-    return cores[first : max((place + 1) * len(cores) // replicas, first + 1)]
 
 
 def _end_with_keeper() -> None:
@@ -30,8 +25,9 @@ def main() -> None:
     outcomes = int(sys.argv[1])
     os.set_inheritable(outcomes, False)
     launch = Launch.model_validate_json(sys.stdin.buffer.readline())
-    allowed = sorted(os.sched_getaffinity(0))
-    cores = share_of(allowed, launch.place_on_host, launch.settings.replicas_on_host)
+    # Thread and decoder pools size themselves by these, so replicas do not fight over cores.
+    nearest = [cores_near(gpu) for gpu in launch.gpus_on_host]
+    cores = share_cores(sorted(os.sched_getaffinity(0)), nearest)[launch.place_on_host]
     os.sched_setaffinity(0, cores)
     os.environ.update({"OMP_NUM_THREADS": str(len(cores)), TOKEN_VARIABLE: launch.token or ""})
     threading.Thread(target=_end_with_keeper, daemon=True).start()

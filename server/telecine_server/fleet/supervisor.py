@@ -143,6 +143,7 @@ class Supervisor:
             token=self._access.token,
             folder=str(Path.cwd()),
             place_on_host=neighbours.index(number),
+            gpus_on_host=[next(iter(self._places[n].gpus), None) for n in neighbours],
         )
         try:
             outcome: Outcome = await self._keepers[number].start.remote(launch)

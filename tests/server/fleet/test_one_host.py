@@ -6,12 +6,9 @@ import os
 import grpc
 import psutil
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from telecine import Client, Message, Query, Video
 from telecine_proto import pb, rpc
-from telecine_server.fleet.replica import share_of
 from tests.support.servers import eventually, serving, telecine
 from tests.support.tiny_families import write_family
 
@@ -56,14 +53,6 @@ def test_replicas_divide_the_cores(fleet):
     first, second = (set(replica.cpu_affinity()) for replica in replicas(fleet))
     assert first | second == os.sched_getaffinity(0)
     assert not first & second or len(first | second) == 1
-
-
-@given(st.integers(1, 200), st.integers(1, 16))
-def test_every_core_is_used_and_every_replica_has_one(cores, count):
-    shares = [share_of(list(range(cores)), place, count) for place in range(count)]
-    assert all(shares)
-    assert {core for share in shares for core in share} == set(range(cores))
-    assert sum(map(len, shares)) == max(cores, count)
 
 
 def test_a_videos_questions_go_to_one_replica_from_any_client(fleet, exam):
