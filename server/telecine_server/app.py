@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from telecine_proto import pb
 from telecine_server.errors import Unavailable
+from telecine_server.logs import log_to_stderr, quiet_libraries
 from telecine_server.rpc.access import Access
 from telecine_server.rpc.listeners import Address, GrpcListener, serve_metrics
 from telecine_server.settings import Settings
@@ -45,11 +46,8 @@ def prepare_process() -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
     # Idle OpenMP threads would spin on the cores that the decoders and the engine need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    package_log = logging.getLogger("telecine_server")
-    package_log.addHandler(handler)
-    package_log.setLevel(logging.INFO)
+    quiet_libraries()
+    log_to_stderr()
     for stop in signal.SIGINT, signal.SIGTERM:
         signal.signal(stop, _abandon_loading)
 

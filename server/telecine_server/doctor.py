@@ -9,10 +9,17 @@ import torch
 
 from telecine_server.decode.decoder import AUTO, DECODERS
 from telecine_server.decode.startup import open_reader
+from telecine_server.device import choose_device, why_no_gpu
 from telecine_server.encoder import video_pixels
-from telecine_server.engine.select import engine_name
+from telecine_server.engine.select import engine_name, vllm_obstacle
 from telecine_server.errors import ServerError
+from telecine_server.memory.card import Card
+from telecine_server.memory.plan import PlanOptions, plan_memory
+from telecine_server.memory.refusal import refusal
+from telecine_server.memory.startup import estimate
 from telecine_server.models.attention import SDPA, choose_attention
+from telecine_server.models.checkpoint import Checkpoint
+from telecine_server.models.load import has_fast_route
 from telecine_server.models.precision import choose_precision
 
 _HEAD_SIZE = 64
@@ -24,15 +31,30 @@ class Finding(NamedTuple):
     detail: str
 
 
+class MemoryFinding(NamedTuple):
+    ok: bool
+    detail: str
+    max_model_len: int
+
+
+def examine_memory(model: str, gpu_gb: float | None) -> MemoryFinding:
+    """The plan that `serve` would make with no options, on this GPU or an idle one of that size."""
+    if gpu_gb is None and not torch.cuda.is_available():
+        return MemoryFinding(False, "there is no GPU to plan for: give --gpu-gb", 0)
+    checkpoint = Checkpoint(model)
+    card = Card.current() if gpu_gb is None else Card.sold_as(gpu_gb)
+    plan = plan_memory(card, estimate(checkpoint, has_fast_route(checkpoint)), PlanOptions())
+    return MemoryFinding(plan.fits, str(plan) if plan.fits else refusal(plan), plan.max_model_len)
+
+
 def examine() -> list[Finding]:
     """Each part is started and checked just as the server would."""
-    gpu = torch.cuda.is_available()
-    device = torch.device("cuda" if gpu else "cpu")
+    device = choose_device()
+    gpu = device.type == "cuda"
     dtype = choose_precision("auto", torch.float32, device).vision
-    pixels, engine = video_pixels(device, dtype).name, engine_name("auto")
+    pixels = video_pixels(device, dtype).name
     flash = choose_attention(device, dtype, _HEAD_SIZE) != SDPA
     decoders = {name: asyncio.run(_decoder(name)) for name in DECODERS}
-    vllm_hint = "install telecine's vllm extra" if gpu else "`make install` brings a CPU build"
     flash_hint = "install the vllm extra or flash-attn" if gpu else "flash-attn needs a GPU"
     return [
         Finding("python", True, f"{platform.python_version()}, torch {version('torch')}"),
@@ -41,9 +63,7 @@ def examine() -> list[Finding]:
         Finding("auto decoder", True, " and ".join(name for name in AUTO if decoders[name].ok)),
         Finding("pixels", pixels == "triton", _PIXELS[pixels]),
         Finding("attention", flash, "flash-attn" if flash else f"SDPA; {flash_hint}"),
-        Finding(
-            "engine", engine == "vllm", "vllm" if engine == "vllm" else f"{engine}; {vllm_hint}"
-        ),
+        _engine(device),
     ]
 
 
@@ -60,16 +80,24 @@ def _gpu() -> Finding:
         return Finding(
             "gpu", True, f"{torch.cuda.get_device_name()}, {free:.0f}/{total:.0f} GiB free"
         )
-    if not torch.version.cuda:
-        return Finding("gpu", False, "none; this torch has no CUDA, so install a build that has")
-    hint = f"it needs a driver for CUDA {torch.version.cuda}, and in a container --gpus all"
-    return Finding("gpu", False, f"none; {hint}")
+    return Finding("gpu", False, f"none; {why_no_gpu()}")
+
+
+def _engine(device: torch.device) -> Finding:
+    if engine_name("auto") == "vllm":
+        obstacle = vllm_obstacle(device)
+        return Finding("engine", not obstacle, obstacle or "vllm")
+    on_gpu = device.type == "cuda"
+    hint = "install telecine's vllm extra" if on_gpu else "`make install` brings a CPU build"
+    return Finding("engine", False, f"transformers; {hint}")
 
 
 async def _decoder(name: str) -> Finding:
     try:
         async with open_reader(name) as reader:
-            where = "GPU" if reader.pool.on_gpu[name] else "CPU"
-            return Finding(name, True, f"on the {where}, {reader.pool.sizes[name]} workers")
+            count = reader.pool.sizes[name]
+            if reader.pool.on_gpu[name]:
+                return Finding(name, True, f"on the GPU, {count} engines")
+            return Finding(name, True, f"on the CPU, {count} workers")
     except ServerError as error:
         return Finding(name, False, str(error.__cause__ or error))

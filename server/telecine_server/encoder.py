@@ -1,6 +1,7 @@
 """Makes what is cached of an image or video, a chunk at a time: visual tokens, or plain frames."""
 
 import asyncio
+import math
 import os
 import time
 from collections.abc import AsyncIterable, Callable
@@ -24,8 +25,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Fixed, so that a video's tokens do not depend on what else is running. A GPU gets some 30,000
-# patches at once. A CPU gains nothing from batches, and small ones let a cancelled query stop soon.
+# Fixed at start-up, so that a video's tokens do not depend on what else is running. A GPU gets up
+# to 30,000 patches at once. A CPU gains nothing from batches, and small ones make cancelling quick.
 _PIXELS_PER_CHUNK = {"cpu": 2 * 512**2, "cuda": 32 * 512**2}
 _TILE = 512, 512
 _MOST_FRAMES = 32
@@ -47,8 +48,9 @@ def video_pixels(device: torch.device, dtype: torch.dtype) -> "HostPixels | Devi
 class Encoder:
     """Tokens go straight to host memory, so the device holds one chunk however long the video."""
 
-    def __init__(self, family: TowerFamily) -> None:
-        self._family = family
+    def __init__(self, family: TowerFamily, max_pixels: int | None = None) -> None:
+        """`max_pixels` is how many the tower may take at once in its share of the GPU's memory."""
+        self._family, self._max_pixels = family, max_pixels or math.inf
         self._thread = ThreadPoolExecutor(1, "encoder")
         self._pixels = video_pixels(family.device, family.precision.vision)
         self.pixels_name = self._pixels.name
@@ -60,6 +62,13 @@ class Encoder:
         with stopwatch.stage("pixels"):  # On the host, so the tower's thread need not wait for it.
             pixels = await asyncio.to_thread(
                 self._family.image_pixels, torch.as_tensor(image), layout
+            )
+        size = pixels[0].numel() // 3  # Of a tile, or of a whole image that is not tiled.
+        if size > self._max_pixels:
+            fitting = int(layout.tokens * self._max_pixels / size)
+            raise OverLimit(
+                f"the image has {layout.tokens} tokens, and the vision tower's share of this GPU "
+                f"holds {fitting}: shrink the image, or serve with a smaller --image-option size"
             )
         tokens, filled = self._room_for(layout), 0
         for batch in pixels.split(self._chunk(_TILE)):
@@ -88,13 +97,14 @@ class Encoder:
             count -= 1
             if len(chunk) == size or not count:
                 pixels = await self._run("pixels", to_pixels, stopwatch)
+                chunk.clear()
                 filled += await self._encode(pixels, layout, tokens[filled:], stopwatch)
-                chunk = []
         return _whole(tokens, filled)
 
     def _chunk(self, size: tuple[int, int], most: int = _MOST_FRAMES) -> int:
         """An even number, since some towers take frames in pairs."""
-        fitting = _PIXELS_PER_CHUNK[self._family.device.type] // (size[0] * size[1])
+        pixels = min(_PIXELS_PER_CHUNK[self._family.device.type], self._max_pixels)
+        fitting = int(pixels // (size[0] * size[1]))
         return max(min(fitting, most, _MOST_FRAMES) // 2, 1) * 2
 
     def _room_for(self, layout: Layout) -> torch.Tensor:
@@ -163,7 +173,8 @@ class FrameKeeper:
         places = iter(kept)
 
         def keep(frame: Frame) -> None:
-            rgb = torch.as_tensor(as_rgb(frame, track)).cpu()
+            # On the host, since this route has no share of the GPU's memory to convert in.
+            rgb = torch.as_tensor(as_rgb(torch.as_tensor(frame).cpu(), track))
             next(places).copy_(resized(rgb[None], steps.sizes, steps.resample)[0].permute(1, 2, 0))
 
         async for frame in frames:

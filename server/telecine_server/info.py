@@ -1,11 +1,11 @@
 """What the server says of itself: all that a run must record to be repeated."""
 
 import json
-from importlib.metadata import distributions, version
+from importlib.metadata import distributions
 
 import torch
 
-from telecine_proto import pb
+from telecine_proto import __version__, pb
 from telecine_server.engine.base import Engine
 from telecine_server.models.family import Family
 from telecine_server.models.lora import Lora
@@ -29,7 +29,7 @@ def describe(
 ) -> pb.GetServerInfoResponse:
     given = {
         "vllm": settings.vllm_options,
-        "video": settings.video_options,
+        "video": family.video_overrides | settings.video_options,
         "image": settings.image_options,
     }
     options = {
@@ -43,7 +43,7 @@ def describe(
     if settings.sampler != "auto":
         options["sampler"] = settings.sampler
     return pb.GetServerInfoResponse(
-        version=version("telecine"),
+        version=__version__,
         model=settings.model,
         model_digest=family.checkpoint.digest(),
         model_revision=family.checkpoint.revision,

@@ -11,7 +11,7 @@ from telecine_proto import pb
 from telecine_server.answer_text import ends_after_thinking, ends_in_thinking
 from telecine_server.errors import InvalidRequest, ServerError
 from telecine_server.fitting import what_would_fit
-from telecine_server.limits import DEFAULT_MAX_TOKENS
+from telecine_server.limits import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS
 from telecine_server.media.store import MediaStore
 from telecine_server.models.family import Layout
 from telecine_server.models.prompt import THINKING, Prompt, PromptBuilder, Turn
@@ -19,7 +19,6 @@ from telecine_server.planning import Plan, Planner
 from telecine_server.validation import ROLES, template_options
 
 _CHARACTERS_PER_TOKEN = 8  # Twice what prose has.
-_THINKING_MAX_TOKENS = 8192  # The default where the model may think, as in the benchmarks.
 _SHORT_ANSWER = 16  # Advice leaves room for this many tokens, or for max_tokens if that is given.
 
 
@@ -63,7 +62,7 @@ class Prompter:
             and _thinking(query) is not False
             and not ends_after_thinking(self.builder.tokenizer, prompt.token_ids)
         )
-        return query.max_tokens or (_THINKING_MAX_TOKENS if may_think else DEFAULT_MAX_TOKENS)
+        return query.max_tokens or (THINKING_MAX_TOKENS if may_think else DEFAULT_MAX_TOKENS)
 
     async def _refuse_far_too_much_text(self, query: pb.Query) -> None:
         """By its start alone, since tokenising megabytes would take seconds and much memory."""

@@ -15,7 +15,6 @@ from telecine_server.decode.reader import IMAGE_DECODER, MediaReader
 from telecine_server.encoder import Encoder, FrameKeeper
 from telecine_server.models.checkpoint import digest
 from telecine_server.models.family import Family
-from telecine_server.models.tower import TowerFamily
 from telecine_server.models.vision import VisionFamily
 from telecine_server.planning import Plan
 from telecine_server.timing import Stopwatch
@@ -29,10 +28,15 @@ class Tokens(NamedTuple):
 
 class Visuals:
     def __init__(
-        self, family: Family, reader: MediaReader, cache: VisualCache, replicas_on_host: int
+        self,
+        family: Family,
+        encoder: Encoder | FrameKeeper,
+        reader: MediaReader,
+        cache: VisualCache,
+        replicas_on_host: int,
     ) -> None:
         self._family, self._reader, self._cache = family, reader, cache
-        self._maker = Encoder(family) if isinstance(family, TowerFamily) else FrameKeeper()
+        self._maker = encoder
         self._decoding = Admission(limits.DECODING_AT_ONCE)
         host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         self._memory = Admission(round(host_bytes * limits.HELD_SHARE_OF_MEMORY / replicas_on_host))

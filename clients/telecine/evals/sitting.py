@@ -6,13 +6,13 @@ import platform
 import time
 from contextlib import suppress
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Self
 
 from telecine.answer import ServerInfo
 from telecine.evals.models.model import Model
 from telecine.evals.run_folder import RunFolder, Sitting
 from telecine.replicas import Replicas
+from telecine_proto import __version__
 
 _NOTE_EVERY_SECONDS = 1
 
@@ -30,7 +30,7 @@ class SittingClock:
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             seconds=0,
             client={
-                "telecine": version("telecine"),
+                "telecine": __version__,
                 "python": platform.python_version(),
                 "platform": platform.platform(),
                 "cores": str(os.cpu_count()),

@@ -1,9 +1,14 @@
 """Picks and starts an engine."""
 
+from importlib.metadata import distributions
 from importlib.util import find_spec
 
+import torch
+
+from telecine_server.device import has_c_compiler, why_no_gpu
 from telecine_server.engine.base import Engine
 from telecine_server.errors import CannotStart, first_line
+from telecine_server.memory.plan import MemoryPlan
 from telecine_server.models.family import Family
 from telecine_server.models.general import General
 from telecine_server.models.lora import Lora
@@ -19,18 +24,34 @@ def engine_name(asked: str) -> str:
     return asked
 
 
-def start_engine(name: str, family: Family, settings: Settings, lora: Lora | None) -> Engine:
-    context, asked = family.context_length, settings.max_model_len
+def vllm_obstacle(device: torch.device) -> str | None:
+    """Why the installed vLLM would crash on this host, if it would."""
+    if device.type == "cuda":
+        return None if has_c_compiler() else "vLLM's Triton kernels need a C compiler: install gcc"
+    # The official wheel's version has no label, or that of its CUDA.
+    labels = (found.version.partition("+")[2] for found in distributions(name="vllm"))
+    if any(not label or label.startswith("cu") for label in labels):
+        return f"this vLLM needs a GPU, and {why_no_gpu()}. --engine transformers runs on a CPU"
+    return None
+
+
+def check_max_model_len(context: int | None, settings: Settings) -> None:
+    asked = settings.max_model_len
     # With hf_overrides the context may have been stretched, and vLLM checks the length itself.
     if asked and context and asked > context and "hf_overrides" not in settings.vllm_options:
         raise CannotStart(f"--max-model-len {asked} is over the model's {context}")
+
+
+def start_engine(
+    name: str, family: Family, settings: Settings, lora: Lora | None, memory: MemoryPlan | None
+) -> Engine:
     if name == "vllm":
         from telecine_server.engine.vllm.environment import prepare_environment
 
         prepare_environment(family.device)
         from telecine_server.engine.vllm.engine import VllmEngine
 
-        return VllmEngine(family, settings, lora)
+        return VllmEngine(family, settings, lora, memory)
 
     for needs_vllm, what in [
         (isinstance(family, General), f"a {family.checkpoint.model_type} model"),
@@ -40,7 +61,7 @@ def start_engine(name: str, family: Family, settings: Settings, lora: Lora | Non
     ]:
         if needs_vllm:
             raise CannotStart(f"{what} needs the vllm engine, from telecine's vllm extra")
-    if not (max_model_len := asked or context):
+    if not (max_model_len := settings.max_model_len or family.context_length):
         raise CannotStart("the model does not state its context length: give --max-model-len")
     from telecine_server.engine.reference import TransformersEngine
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from huggingface_hub import get_safetensors_metadata, snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from telecine_server.errors import CannotStart, first_line
+from telecine_server.logs import progress
 from telecine_server.media.file import hash_file
 
 # No pickles, since loading one runs it.
@@ -37,9 +38,19 @@ class Checkpoint:
             raise CannotStart(f"{name} has no config.json that names a model_type") from error
 
     def fetch_weights(self) -> None:
-        fetch_folder(self.name, _WEIGHTS, self.revision)
+        if self.revision:
+            with progress(f"fetching the weights of {self.name}", self._amount_fetched):
+                fetch_folder(self.name, _WEIGHTS, self.revision)
         if not self._files(_WEIGHTS):
             raise CannotStart(f"{self.name} has no .safetensors weights")
+
+    def _amount_fetched(self) -> str:
+        """The hub's cache keeps whole and partial files in a folder beside the snapshots."""
+        size = 0
+        for path in self.folder.parents[1].glob("blobs/*"):
+            with suppress(FileNotFoundError):  # A partial file is renamed when it is whole.
+                size += path.stat().st_blocks * 512
+        return f"with {size / 1e9:.1f} GB on disk"
 
     def _files(self, patterns: list[str]) -> list[Path]:
         return sorted(path for pattern in patterns for path in self.folder.glob(pattern))

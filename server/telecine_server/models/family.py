@@ -50,7 +50,10 @@ class Family:
         stored = configured_dtype(self.config)
         if not stored and options.dtype == "auto":
             stored = checkpoint.weights_dtype()
+        self.stored_dtype = stored
         self.precision = choose_precision(options.dtype, stored, device, checkpoint.model_type)
+        # Video settings that telecine puts in place of the checkpoint's. A run records them.
+        self.video_overrides: dict[str, Any] = {}
         text = self.config.get_text_config()
         self.context_length: int | None = getattr(text, "max_position_embeddings", None)
         self.modalities: set[Kind] = set()

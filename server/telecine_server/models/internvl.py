@@ -34,17 +34,17 @@ class InternVL(TowerFamily):
         heads = self.config.vision_config.num_attention_heads
         self._load_tower(self._tower, heads, settings, self._tiling)
         # One tower takes images and frames, but InternVL3.5's video config has CLIP's statistics.
-        self._corrections = {
+        self.video_overrides = {
             name: getattr(self.images, name)
             for name in ("image_mean", "image_std")
             if name not in options.video
             and tuple(getattr(self.images, name)) != tuple(getattr(self.videos, name))
         }
-        vars(self.videos).update(self._corrections)
+        vars(self.videos).update(self.video_overrides)
 
     def content_digest(self, kind: Kind) -> str:
-        if kind == "video" and self._corrections:
-            return digest([self.vision_digest, self._corrections])
+        if kind == "video" and self.video_overrides:
+            return digest([self.vision_digest, self.video_overrides])
         return self.vision_digest
 
     def pick_frames(self, index: FrameIndex) -> list[int]:

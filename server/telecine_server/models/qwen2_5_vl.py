@@ -11,7 +11,8 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 )
 
 from telecine_server.decode.index import FrameIndex
-from telecine_server.models.family import Layout
+from telecine_server.models.checkpoint import Checkpoint
+from telecine_server.models.family import Layout, ModelOptions
 from telecine_server.models.qwen3_vl import Qwen3VL
 
 _QWENS_FPS = 2  # The processor has no rate of its own, and would take every frame.
@@ -20,6 +21,12 @@ _SIZE_OPTIONS = {"size", "max_pixels", "cap_pixels_per_frame"}
 
 
 class Qwen25VL(Qwen3VL):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
+        super().__init__(checkpoint, device, options)
+        if not options.video.keys() & _SIZE_OPTIONS:
+            context = self.config.text_config.max_position_embeddings
+            self.video_overrides["token_budget"] = min(_VIDEO_TOKENS, context * 3 // 4)
+
     def _new_tower(self) -> Any:
         return Qwen2_5_VisionTransformerPretrainedModel._from_config(self.config.vision_config)
 
@@ -31,11 +38,10 @@ class Qwen25VL(Qwen3VL):
     def _size_limits(self, frames: int) -> dict[str, Any]:
         """Shares the budget among the pairs of frames, unless the user's options set the sizes."""
         videos, given = self.videos, self.options.video
-        if given.keys() & _SIZE_OPTIONS:
+        if not (budget := self.video_overrides.get("token_budget")):
             return super()._size_limits(frames)
         if "max_video_tokens" in given:
             return {"cap_pixels_per_frame": True}  # Without it, the processor ignores that option.
-        budget = min(_VIDEO_TOKENS, self.config.text_config.max_position_embeddings * 3 // 4)
         pairs = math.ceil(frames / videos.temporal_patch_size)
         share = max(budget // pairs, 1) * (videos.patch_size * videos.merge_size) ** 2
         most = min(videos.size.longest_edge, max(share, given.get("min_pixels", 0)))

@@ -37,9 +37,15 @@ class Transcripts:
     """Nothing is downloaded, loaded or written until the first transcript is asked for."""
 
     def __init__(
-        self, model: str, cache_dir: Path, reader: MediaReader, device: torch.device
+        self,
+        model: str,
+        cache_dir: Path,
+        reader: MediaReader,
+        device: torch.device,
+        device_bytes: int,
     ) -> None:
         self._name, self._cache_dir, self._reader, self._device = model, cache_dir, reader, device
+        self._device_bytes = device_bytes
         self._identities = Memo[tuple[Path, str]](1)
         self._flights = SingleFlight[pb.TranscribeResponse]()
         self._turns = asyncio.Semaphore(_AT_ONCE)
@@ -110,5 +116,5 @@ class Transcripts:
             from telecine_server.speech.whisper import Whisper
 
             log.info("loading %s", self._name)
-            self._whisper = Whisper(weights, self._device)
+            self._whisper = Whisper(weights, self._device, self._device_bytes)
         return self._whisper

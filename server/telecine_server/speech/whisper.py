@@ -23,9 +23,10 @@ _WORKING_BYTES = 2 * 2**30
 
 
 class Whisper:
-    def __init__(self, folder: Path, device: torch.device) -> None:
+    def __init__(self, folder: Path, device: torch.device, device_bytes: int) -> None:
+        """`device_bytes` is its share of the GPU's memory."""
         weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
-        if device.type == "cuda" and torch.cuda.mem_get_info()[0] < weights + _WORKING_BYTES:
+        if device.type == "cuda" and device_bytes < weights + _WORKING_BYTES:
             log.warning("the GPU has no room left for the speech model, which runs on the CPU")
             device = torch.device("cpu")
         on_gpu = device.type == "cuda"

@@ -3,19 +3,7 @@ from functools import cache
 import pytest
 
 from tests.support.family_cases import family_cases
-from tests.support.lookalikes import write_lookalike
-from tests.support.published import write_published
 from tests.support.servers import serving
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    return cache(lambda name: write_lookalike(name, tmp_path_factory.mktemp(name)))
-
-
-@pytest.fixture(scope="session")
-def published(real_data, tmp_path_factory):
-    return cache(lambda name: write_published(name, real_data, tmp_path_factory.mktemp(name)))
 
 
 @pytest.fixture(params=["checkpoint", "published"])

@@ -5,8 +5,11 @@ from types import SimpleNamespace
 import pytest
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
+from telecine_server.encoder import Encoder, FrameKeeper
+from telecine_server.models.tower import TowerFamily
 from telecine_server.planning import Plan
 from telecine_server.visuals import Visuals
+from tests.support.in_process import in_process, settings_for
 from tests.support.lookalikes import write_lookalike
 from tests.support.plans import family_of, lay_out
 
@@ -36,7 +39,8 @@ def keys(folder, options):
         "short": Plan(file, *lay_out(family, 2)),
         "hour": Plan(file, *lay_out(family)),
     }
-    visuals = Visuals(family, None, None, 1)
+    encoder = Encoder(family) if isinstance(family, TowerFamily) else FrameKeeper()
+    visuals = Visuals(family, encoder, None, None, 1)
     return {kind: visuals._key(plan)[:8] for kind, plan in plans.items()}
 
 
@@ -45,3 +49,15 @@ def test_only_changed_content_misses(tmp_path, monkeypatch, name, options, relea
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     now = keys(write_lookalike(name, tmp_path, without_randomness), options)
     assert tuple(kind for kind, key in now.items() if key not in released.split()) == changed
+
+
+@pytest.mark.parametrize(
+    ("name", "recorded"),
+    [("qwen3_vl", []), ("qwen2_5_vl", ["token_budget"]), ("internvl", [*CLIP])],
+)
+async def test_a_run_cannot_mix_the_releases_frames_with_todays(
+    checkpoint, tmp_path, name, recorded
+):
+    """A run resumes only on a server with the options that it recorded."""
+    async with in_process(settings_for(checkpoint(name), tmp_path)) as server:
+        assert sorted(server.info.options) == [f"video.{option}" for option in recorded]

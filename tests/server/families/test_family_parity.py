@@ -6,12 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from telecine import Image, Message, Query, RequestError, wire
-from telecine_proto import pb
-from telecine_server.assembly import assemble
+from telecine import Image, Message, Query, RequestError
 from telecine_server.models import qwen3_vl
-from telecine_server.settings import Settings
 from tests.support.family_cases import assert_matches, assert_parity
+from tests.support.in_process import in_process, settings_for
 from tests.support.servers import assert_refused, serving, telecine
 
 # In float32. The pixel kernel does not round to 8 bits after resizing, as the processors do.
@@ -127,28 +125,14 @@ def no_deepstack(patch):
 @pytest.mark.parametrize("fault", [None, flat_positions, late_timestamps, no_deepstack])
 async def test_the_comparison_notices_each_fault(checkpoint, cases, tmp_path, monkeypatch, fault):
     query, expected = cases("qwen3_vl")["video"]
-    path = query.messages[0].parts[0].source
     monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "0")
     if fault:
         fault(monkeypatch)
-    settings = Settings(
-        **dict.fromkeys(Settings.__annotations__, 0)
-        | {f"{part}_options": {} for part in ("vllm", "video", "image")}
-        | {"model": str(checkpoint("qwen3_vl")), "engine": "transformers", "dtype": "float32"}
-        | {
-            "decoder": "pyav",
-            "decode_timeout": 60,
-            "replicas_on_host": 1,
-            "sampler": "auto",
-            "cache_dir": tmp_path,
-            "media_roots": [path.parent],
-        }
-    )
-    async with assemble(settings) as (service, _):
-        request = wire.encode_query(query, {path: pb.Media(path=str(path))})
-        answer = await service._pipeline.answer(request)
+    settings = settings_for(checkpoint("qwen3_vl"), tmp_path, dtype="float32", decoder="pyav")
+    async with in_process(settings) as server:
+        answer = await server.generate(query)
     if fault:
         with pytest.raises(AssertionError):
-            assert_matches(wire.decode_answer(answer), expected, BFLOAT16_TOLERANCE)
+            assert_matches(answer, expected, BFLOAT16_TOLERANCE)
     else:
-        assert_matches(wire.decode_answer(answer), expected, 1e-3)
+        assert_matches(answer, expected, 1e-3)

@@ -1,22 +1,19 @@
 """vLLM's configuration for a model on this host."""
 
-import logging
 from dataclasses import fields
 from typing import Any
 
 import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 
-from telecine_server.engine.gpu_memory import divide
+from telecine_server.engine.vllm.defaults import default_arguments
 from telecine_server.engine.vllm.marks import KERNELS, SHARED_TOKENS
 from telecine_server.errors import CannotStart
-from telecine_server.limits import RUNNING_QUERIES
+from telecine_server.memory.plan import MemoryPlan
 from telecine_server.models.family import Family
 from telecine_server.models.lora import Lora
 from telecine_server.models.tower import TowerFamily
 from telecine_server.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _FIT_TO_MEMORY = -1
 _LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512
@@ -26,7 +23,9 @@ _HYBRID_MATCH_UNIT = 16
 _REFUSED = "revision", "tokenizer", "logprobs_mode", "video_pruning_rate"
 
 
-def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
+def engine_config(
+    family: Family, settings: Settings, lora: Lora | None, memory: MemoryPlan | None
+) -> Any:
     runs_tower = isinstance(family, TowerFamily)
     layers = getattr(family.config.get_text_config(), "layer_types", None) or ()
     if family.device.type == "cpu" and "linear_attention" in layers:
@@ -61,7 +60,7 @@ def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
         if name in fixed or name in _REFUSED:
             raise CannotStart(f"vLLM's {name} is telecine's to set: see telecine serve --help")
 
-    options = _defaults(family, settings, runs_tower) | settings.vllm_options | fixed
+    options = default_arguments(memory) | settings.vllm_options | fixed
     if is_sharded:  # Shared tokens reach only this host's processes.
         options.setdefault("distributed_executor_backend", "mp")
     arguments = AsyncEngineArgs(**options)
@@ -76,18 +75,3 @@ def engine_config(family: Family, settings: Settings, lora: Lora | None) -> Any:
         largest = max(config.model_config.max_model_len, scheduler.max_num_batched_tokens)
         scheduler.encoder_cache_size = scheduler.max_num_encoder_input_tokens = largest
     return config
-
-
-def _defaults(family: Family, settings: Settings, runs_tower: bool) -> dict[str, Any]:
-    defaults = {"enable_prefix_caching": True, "use_tqdm_on_load": False}
-    if family.device.type == "cpu":
-        # Questions share whole blocks of a video's prefill, and the default here is 128.
-        return defaults | {"enforce_eager": True, "block_size": 32, "skip_mm_profiling": True}
-    free, total = torch.cuda.mem_get_info()
-    shares = divide(free, total, settings.device_cache_bytes, runs_tower)
-    log.info("GPU memory: %s", shares)
-    return defaults | {
-        "gpu_memory_utilization": shares.vllm / total,
-        "max_num_batched_tokens": 8192,
-        "max_num_seqs": RUNNING_QUERIES,
-    }

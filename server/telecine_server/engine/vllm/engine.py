@@ -28,6 +28,7 @@ from telecine_server.engine.vllm.marks import UNRANKED, wants_kernels
 from telecine_server.engine.vllm.shared_tokens import Lender
 from telecine_server.errors import CannotStart, InvalidRequest, Unavailable
 from telecine_server.limits import DEFAULT_MAX_TOKENS, MAX_LOGPROBS
+from telecine_server.memory.plan import MemoryPlan
 from telecine_server.models.family import Family
 from telecine_server.models.general import General
 from telecine_server.models.lora import Lora
@@ -41,10 +42,12 @@ _BURST_TOKENS = 32  # Waking a task for every token of every answer would fill t
 class VllmEngine(Engine):
     name = "vllm"
 
-    def __init__(self, family: Family, settings: Settings, lora: Lora | None) -> None:
+    def __init__(
+        self, family: Family, settings: Settings, lora: Lora | None, memory: MemoryPlan | None
+    ) -> None:
         self._family = family
         try:
-            config = engine_config(family, settings, lora)
+            config = engine_config(family, settings, lora, memory)
             self._llm = AsyncLLM.from_vllm_config(config)
         except CannotStart:
             raise

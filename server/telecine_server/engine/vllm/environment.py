@@ -2,11 +2,14 @@
 
 import os
 import runpy
+import sysconfig
 from pathlib import Path
 
 import torch
 
-_INTERPRETER_SITE = Path(__file__).with_name("interpreter_site")
+from telecine_server.device import has_cuda_toolkit
+
+_SITE = Path(__file__).with_name("site")
 
 
 def prepare_environment(device: torch.device) -> None:
@@ -19,9 +22,15 @@ def prepare_environment(device: torch.device) -> None:
         GLOO_SOCKET_IFNAME="lo",
         NCCL_SOCKET_IFNAME="lo",
     )
-    # At WARNING, vLLM prints a line for every weight that it casts.
-    defaults = {"VLLM_LOGGING_STREAM": "ext://sys.stderr", "VLLM_LOGGING_LEVEL": "ERROR"}
-    if device.type == "cpu":
+    defaults = {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
+    if device.type == "cuda":
+        # It compiles with nvcc during warm-up, and telecine's kernels do nearly all the sampling.
+        defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
+        if not has_cuda_toolkit():
+            defaults["VLLM_USE_DEEP_GEMM"] = "0"
+        # FlashInfer runs ninja from the PATH, which lacks it unless the environment is activated.
+        _add_path("PATH", sysconfig.get_path("scripts"), first=False)
+    else:
         defaults |= {
             "VLLM_CPU_KVCACHE_SPACE": "2",
             # The decoders and the vision tower share these cores.
@@ -33,8 +42,13 @@ def prepare_environment(device: torch.device) -> None:
         }
         if os.environ.get("TRITON_INTERPRET") == "1":
             defaults["VLLM_USE_V2_MODEL_RUNNER"] = "1"
-            runpy.run_path(str(_INTERPRETER_SITE / "sitecustomize.py"))
-            paths = [str(_INTERPRETER_SITE), os.environ.get("PYTHONPATH")]
-            os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     for name, value in defaults.items():
         os.environ.setdefault(name, value)
+    runpy.run_path(str(_SITE / "sitecustomize.py"))
+    _add_path("PYTHONPATH", str(_SITE), first=True)
+
+
+def _add_path(variable: str, folder: str, first: bool) -> None:
+    others = [path for path in os.environ.get(variable, "").split(os.pathsep) if path]
+    if folder not in others:
+        os.environ[variable] = os.pathsep.join([folder, *others] if first else [*others, folder])

@@ -1,0 +1,52 @@
+"""What this host has for running a model on a GPU, and what to do about what it lacks."""
+
+import ctypes
+import os
+import shutil
+from pathlib import Path
+
+import torch
+
+# The first NVIDIA driver that runs each major version of CUDA.
+_LEAST_DRIVER = {12: 525, 13: 580}
+
+
+def choose_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return "this torch has no CUDA, so install a build that has"
+    needed, found = int(torch.version.cuda.partition(".")[0]), driver_cuda_version()
+    driver = f"NVIDIA driver {_LEAST_DRIVER[needed]} or later" if needed in _LEAST_DRIVER else ""
+    if not found:
+        return f"it needs {driver or 'an NVIDIA driver'}, and in a container --gpus all"
+    if found < needed:
+        return (
+            f"the driver runs CUDA {found}, and this torch needs CUDA {needed}: "
+            f"install {driver or 'a newer one'}"
+        )
+    return "the driver shows none: check nvidia-smi and CUDA_VISIBLE_DEVICES"
+
+
+def driver_cuda_version() -> int:
+    """The newest major version of CUDA that the driver runs, or 0 with no driver."""
+    version = ctypes.c_int()
+    try:
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    except OSError:
+        return 0
+    return version.value // 1000
+
+
+def has_cuda_toolkit() -> bool:
+    """Whether nvcc is where FlashInfer and DeepGEMM look for it."""
+    if home := os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH"):
+        return Path(home, "bin/nvcc").exists()
+    return bool(shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc"))
+
+
+def has_c_compiler() -> bool:
+    """Triton builds a launcher for each kernel with it."""
+    return any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]))

@@ -1,0 +1,64 @@
+"""The server's log: its own lines and progress, without other libraries' noise."""
+
+import logging
+import os
+import threading
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+log = logging.getLogger(__name__)
+
+_REMINDER_SECONDS = 30
+# Libraries read these as they are imported, and child processes inherit them. Errors still show.
+_QUIET = {
+    "FLASHINFER_LOGGING_LEVEL": "error",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "HF_HUB_VERBOSITY": "error",
+    "PYTHONWARNINGS": "ignore",
+    "TORCH_CPP_LOG_LEVEL": "ERROR",
+    "TORCH_LOGS": "-all",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+}
+
+
+def quiet_libraries() -> None:
+    """Call it before they are imported. A variable that the user has set keeps its value."""
+    if "PYTHONWARNINGS" not in os.environ:
+        warnings.simplefilter("ignore")
+    for name, value in _QUIET.items():
+        os.environ.setdefault(name, value)
+
+
+def log_to_stderr() -> None:
+    package_log = logging.getLogger(__package__)
+    if package_log.handlers:
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    package_log.addHandler(handler)
+    package_log.setLevel(logging.INFO)
+    package_log.propagate = False
+    # Libraries' loggers with no handler of their own would print their warnings through this.
+    assert logging.lastResort
+    logging.lastResort.setLevel(logging.ERROR)
+
+
+@contextmanager
+def progress(step: str, amount_done: Callable[[], str] | None = None) -> Iterator[None]:
+    """Logs a step of start-up as it begins, and again every half minute until it ends."""
+    started, ended = time.monotonic(), threading.Event()
+
+    def remind() -> None:
+        while not ended.wait(_REMINDER_SECONDS):
+            done = f", {amount_done()}" if amount_done else ""
+            log.info("still %s after %.0f s%s", step, time.monotonic() - started, done)
+
+    log.info("%s", step)
+    threading.Thread(target=remind, daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()

@@ -1,0 +1,63 @@
+"""Plans a checkpoint's GPU memory as the server starts, and holds the server to its share."""
+
+import logging
+
+import torch
+from transformers import AutoConfig
+
+from telecine_server.errors import CannotStart, first_line
+from telecine_server.memory.card import Card
+from telecine_server.memory.footprint import Footprint, footprint_of
+from telecine_server.memory.plan import MemoryPlan, PlanOptions, plan_memory
+from telecine_server.memory.refusal import refusal
+from telecine_server.memory.weights import Weights
+from telecine_server.models.checkpoint import Checkpoint
+from telecine_server.settings import Settings
+
+log = logging.getLogger(__name__)
+
+# With one of these the user has sized vLLM's memory, and vLLM's own measurement is the judge.
+_SIZED_BY_USER = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
+# Out of the plan's spare: for cuBLAS's workspace, and for gaps between the allocator's blocks.
+_ALLOCATOR_SLACK = 128 * 2**20
+
+
+def estimate(
+    checkpoint: Checkpoint, runs_tower: bool, trust_remote_code: bool = False
+) -> Footprint:
+    try:
+        config = AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+        return footprint_of(config, runs_tower, trust_remote_code)
+    except Exception as error:  # Each architecture's code fails in its own way.
+        raise CannotStart(
+            f"the size of {checkpoint.name} does not follow from its config: {first_line(error)}"
+        ) from error
+
+
+def plan_or_refuse(
+    card: Card, checkpoint: Checkpoint, settings: Settings, runs_tower: bool
+) -> MemoryPlan:
+    options = PlanOptions(
+        settings.dtype,
+        settings.max_model_len,
+        settings.device_cache_bytes,
+        settings.decoder,
+        settings.vllm_options,
+    )
+    try:
+        model = estimate(checkpoint, runs_tower, settings.trust_remote_code)
+    except CannotStart as error:
+        log.warning("%s. Its weights are taken to fill half of the GPU", error)
+        half = Weights(vision=1, language=card.total // 2, quantisable=0)
+        return plan_memory(card, Footprint(half, runs_tower), options)
+    plan = plan_memory(card, model, options)
+    if not (plan.fits or _SIZED_BY_USER & settings.vllm_options.keys()):
+        raise CannotStart(f"{checkpoint.name} does not fit: {refusal(plan)}")
+    return plan
+
+
+def limit_server(plan: MemoryPlan) -> None:
+    """Past its share, an allocation fails here, and never later in vLLM. The tower is loaded."""
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + plan.server + _ALLOCATOR_SLACK
+    torch.cuda.set_per_process_memory_fraction(min(limit / plan.card.total, 1.0))
