@@ -57,7 +57,7 @@ def serving(model, engine, folder, *options, env=None):
     from telecine import Client  # Here, so that the GPU tests run on a host without gRPC.
 
     if engine == "transformers":
-        env = os.environ | {"TRITON_INTERPRET": "0"}
+        env = (env or os.environ) | {"TRITON_INTERPRET": "0"}
     root, cache = folder / "root", folder / "cache"
     root.mkdir(exist_ok=True)
     options = "--engine", engine, "--media-root", root, "--cache-dir", cache, *options

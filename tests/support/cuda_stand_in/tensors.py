@@ -76,6 +76,9 @@ def _dispatch(op, args, kwargs):
             return op.decompose(*args, **kwargs)
     if kwargs.get("pin_memory"):
         return pin(_dispatch(op, args, kwargs | {"pin_memory": False}))
+    if op is aten.histc.default and args[0].is_cuda and not args[0].is_floating_point():
+        with Mode():  # Only CUDA's takes integers.
+            return op(args[0].float(), *args[1:], **kwargs).to(args[0].dtype)
     tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     from_cuda = any(isinstance(tensor, OnCuda) for tensor in tensors)
     device = kwargs.get("device")

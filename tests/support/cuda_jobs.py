@@ -1,0 +1,152 @@
+"""Work for a process that has CUDA: the GPU if there is one, and otherwise the stand-in."""
+
+import asyncio
+import gc
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from dataclasses import replace
+from unittest.mock import patch
+
+import torch
+
+from telecine_server import assembly, encoder
+from telecine_server.engine.base import Engine, Step
+from telecine_server.errors import ServerError
+from telecine_server.memory.card import Card
+from telecine_server.memory.plan import MemoryPlan, PlanOptions, plan_memory
+from telecine_server.memory.startup import estimate, limit_server
+from telecine_server.models.checkpoint import Checkpoint
+from telecine_server.models.device_pixels import DevicePixels
+from telecine_server.models.qwen3_vl import Qwen3VL
+from tests.support.cuda_stand_in import events, runtime
+from tests.support.in_process import in_process
+
+
+def cuda_process():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start)
+
+
+def _start():
+    if not torch.cuda.is_available():
+        assert os.environ["TRITON_INTERPRET"] == "1"
+        runtime.install()
+
+
+def _mixed_devices():
+    def encode(self, pixels, layout):
+        return original(self, pixels, layout) + torch.zeros(self.token_width)
+
+    original = Qwen3VL.encode
+    return patch.object(Qwen3VL, "encode", encode)
+
+
+def _tower_on_host():
+    return patch.object(torch.nn.ModuleDict, "to", lambda module, device: module)
+
+
+def _frames_on_host():
+    def call(self, frames, track, steps):
+        return original(self, frames.cpu(), track, steps)
+
+    original = DevicePixels.__call__
+    return patch.object(DevicePixels, "__call__", call)
+
+
+def _tokens_as_array():
+    original = Qwen3VL.encode
+    return patch.object(Qwen3VL, "encode", lambda *arguments: original(*arguments).numpy())
+
+
+FAULTS = {
+    "a host tensor in the tower": _mixed_devices,
+    "the tower left on the host": _tower_on_host,
+    "host frames for the kernel": _frames_on_host,
+    "device tokens read as an array": _tokens_as_array,
+}
+
+
+class VisualSums(Engine):
+    """In place of a model. Its one log-probability is the sum of the visuals that it was given."""
+
+    name, max_model_len = "sums", 32768
+
+    async def generate(self, request):
+        total = sum(int(visual.data.cpu().sum()) for visual in request.visuals)
+        yield Step(0, self.name, logprobs={0: float(total)})
+
+    def close(self):
+        pass
+
+
+def answers(settings, queries, fault=None, sums_visuals=False):
+    """The server's info, each query's answer or refusal, and the stand-in's events for each."""
+
+    async def run():
+        async with in_process(settings) as server:
+            results, recorded = [], []
+            for query in queries:
+                events.recorded.clear()
+                try:
+                    results.append(await server.generate(query))
+                except ServerError as error:
+                    results.append(error)
+                recorded.append(list(events.recorded))
+            return server.info, results, recorded
+
+    with ExitStack() as patches:
+        if fault:
+            patches.enter_context(FAULTS[fault]())
+        if sums_visuals:
+            patches.enter_context(patch.object(assembly, "start_engine", lambda *_: VisualSums()))
+        return asyncio.run(run())
+
+
+def answers_on_cpu(settings, queries, **options):
+    """With the pixel kernel's arithmetic. On a GPU host, its PyTorch reference does that."""
+    with (
+        patch.object(assembly, "choose_device", lambda: torch.device("cpu")),
+        patch.object(assembly, "runs_kernels", lambda device: True),
+        patch.object(encoder, "runs_kernels", lambda device: True),
+    ):
+        return answers(replace(settings, decoder="pyav"), queries, **options)[1]
+
+
+def peak_of_tower(settings, queries, share):
+    """With that share for the tower: the answers or refusals, and the most bytes that they took."""
+    model = estimate(Checkpoint(settings.model), True)
+    plan = MemoryPlan(Card.current(), model, PlanOptions(), tower=share)
+
+    async def run():
+        async with in_process(settings) as server:
+            gc.collect()
+            torch.cuda.reset_peak_memory_stats()
+            loaded = torch.cuda.memory_allocated()
+            results = await asyncio.gather(*map(server.generate, queries), return_exceptions=True)
+            return results, torch.cuda.max_memory_allocated() - loaded
+
+    with (
+        patch.object(assembly, "plan_or_refuse", lambda *_: plan),
+        patch.object(assembly, "start_engine", lambda *_: VisualSums()),
+    ):
+        return asyncio.run(run())
+
+
+def allocations_after_limit(model):
+    """Whether the server can take its share, and a little more."""
+    plan = plan_memory(Card.current(), estimate(Checkpoint(str(model)), True), PlanOptions())
+
+    def succeeds(size):
+        try:
+            torch.empty(size, dtype=torch.uint8, device="cuda")
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    gc.collect()
+    limit_server(plan)
+    try:
+        return succeeds(plan.server), succeeds(plan.server + 2**28)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
