@@ -1,37 +1,57 @@
-"""Runs every GPU test and benchmark, and writes the figures as JSON.
+"""Runs every GPU test and benchmark, the riskiest first, and writes the figures as JSON.
 
-It needs no vLLM, gRPC, weights or network. What the host lacks is reported, and the rest is run.
+It needs no weights or network. Each section has a process and a time limit of its own, so a crash
+or a hang costs only that section. What the host lacks is reported, and is no failure.
 """
 
 import argparse
 import json
 import os
 import pkgutil
+import signal
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch
+_HAS_GPU = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
 
-# Each is a generator of figures, and its arguments.
+
+class Section(NamedTuple):
+    generator: str  # Of figures. It raises on a failure.
+    seconds: float
+    arguments: tuple[str, ...] = ()
+
+
 SECTIONS = {
-    "host": ["benchmarks.gpu:host"],
-    "pixel-kernel": ["benchmarks.gpu_kernels:pixel_kernel"],
-    "choice-kernel": ["benchmarks.gpu_sampling:choices"],
-    "fused-head": ["benchmarks.gpu_sampling:fused_head"],
-    "top-k-top-p": ["benchmarks.gpu_sampling:top_k_top_p"],
-    "tower": ["benchmarks.gpu_kernels:tower"],
-    "tower-busy": ["benchmarks.gpu_pipeline:tower_busy"],
-    "tests": ["benchmarks.gpu:tests"],
+    "server": Section("benchmarks.gpu_server:whole_server", 900, ("Qwen3-VL-8B",)),
+    "decode-beside-busy-gpu": Section("benchmarks.gpu_decode:beside_busy_gpu", 300),
+    "server-hybrid": Section("benchmarks.gpu_server:whole_server", 900, ("Qwen3.5-9B",)),
+    "host": Section("benchmarks.gpu:host", 180),
+    "tests": Section("benchmarks.gpu:tests", 1200),
+    "pixel-kernel": Section("benchmarks.gpu_kernels:pixel_kernel", 180),
+    "choice-kernel": Section("benchmarks.gpu_sampling:choices", 180),
+    "fused-head": Section("benchmarks.gpu_sampling:fused_head", 300),
+    "top-k-top-p": Section("benchmarks.gpu_sampling:top_k_top_p", 300),
+    "tower": Section("benchmarks.gpu_kernels:tower", 180),
+    "tower-busy": Section("benchmarks.gpu_pipeline:tower_busy", 300),
     **{
-        f"throughput-{name}": ["benchmarks.gpu_decode:throughput", name]
+        f"throughput-{name}": Section("benchmarks.gpu_decode:throughput", 300, (name,))
         for name in ("pyav", "nvdec", "auto", "dali", "decord")
     },
-    "peers": ["benchmarks.gpu_decode:against_peers"],
+    "peers": Section("benchmarks.gpu_decode:against_peers", 600),
 }
-_TESTS = "tests/kernels", "tests/server/decode", "tests/server/models/test_attention.py"
+_TESTS = (
+    "tests/server/cuda/test_families.py",
+    "tests/server/cuda/test_shares.py",
+    "tests/kernels",
+    "tests/server/decode",
+    "tests/server/models/test_attention.py",
+)
 
 
 def host() -> Iterator[dict[str, Any]]:
@@ -42,32 +62,68 @@ def host() -> Iterator[dict[str, Any]]:
 
 def tests() -> Iterator[dict[str, Any]]:
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-rfEs", *_TESTS]
-    run = subprocess.run(command, capture_output=True, text=True)
-    yield {"passed": run.returncode == 0, "output": (run.stdout + run.stderr).splitlines()[-200:]}
+    subprocess.run(command, stdout=sys.stderr, check=True)
+    yield {"passed": True}
+
+
+def write_figures(generator: str, path: str, *arguments: str) -> None:
+    """In a section's process. A line for each figure keeps those before a failure."""
+    with Path(path).open("w", buffering=1) as file:
+        try:
+            for figure in pkgutil.resolve_name(generator)(*arguments):
+                print(json.dumps(figure), file=file)
+        except Exception as error:
+            print(json.dumps({"failed": f"{type(error).__name__}: {error}"}), file=file)
+            raise
+
+
+def run_section(section: Section) -> list[dict[str, Any]]:
+    """Its figures. If it did not end well, the last of them is `failed`."""
+    code = "import sys, benchmarks.gpu as gpu; gpu.write_figures(*sys.argv[1:])"
+    with tempfile.NamedTemporaryFile("r") as lines:
+        command = [sys.executable, "-c", code, section.generator, lines.name, *section.arguments]
+        with subprocess.Popen(command, process_group=0) as process:
+            try:
+                status = process.wait(section.seconds)
+                failure = f"it ended with status {status}" if status else None
+            except subprocess.TimeoutExpired:
+                failure = f"it ran for over {section.seconds:g} s"
+            finally:
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        figures = [json.loads(line) for line in lines]
+    if failure and not (figures and "failed" in figures[-1]):
+        figures.append({"failed": failure})
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("build/gpu.json"))
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--seconds", type=float, help="for each section, in place of its own limit")
     args = parser.parse_args()
-    on_gpu = torch.cuda.is_available()
-    if not on_gpu:
+    # In a process of its own, so that this one holds no CUDA context.
+    device = subprocess.check_output([sys.executable, "-c", _HAS_GPU], text=True).strip()
+    if not device:
         os.environ["TRITON_INTERPRET"] = "1"
-    device = torch.cuda.get_device_name() if on_gpu else "no GPU: these figures mean nothing"
-    report: dict[str, Any] = {"device": device, "cores": len(os.sched_getaffinity(0))}
+    report: dict[str, Any] = {
+        "device": device or "no GPU: these figures mean nothing",
+        "cores": len(os.sched_getaffinity(0)),
+        "failed": [],
+    }
     args.out.parent.mkdir(parents=True, exist_ok=True)
     for name in args.only:
-        function, *arguments = SECTIONS[name]
-        figures = report[name] = []
-        try:
-            for figure in pkgutil.resolve_name(function)(*arguments):
-                figures.append(figure)
-        except Exception as error:
-            figures.append({"did_not_run": f"{type(error).__name__}: {error}"})
-        print(name, json.dumps(figures, indent=1), file=sys.stderr)
+        section, started = SECTIONS[name], time.monotonic()
+        figures = run_section(section._replace(seconds=args.seconds or section.seconds))
+        report[name] = figures
+        if figures and "failed" in figures[-1]:
+            report["failed"].append(name)
+        seconds = time.monotonic() - started
+        print(f"{name}, {seconds:.0f} s:", json.dumps(figures, indent=1), file=sys.stderr)
         args.out.write_text(json.dumps(report, indent=1) + "\n")  # Kept if the rest is cut short.
-    sys.exit(not all(figure.get("passed") for figure in report.get("tests", [])))
+    if report["failed"]:
+        sys.exit(f"failed: {', '.join(report['failed'])}")
 
 
 if __name__ == "__main__":

@@ -59,13 +59,15 @@ def against_peers() -> Figures:
 
 def throughput(decoder: str) -> Figures:
     """Long videos a second at 64 frames, as the server reads them. auto should near the sum."""
+    if missing := _missing(decoder):
+        yield {"lacks": missing}
+        return
     path = make_video(FOLDER, _LENGTHS[-1], None).resolve()
+    yield asyncio.run(_check_and_measure(path, decoder))
 
-    async def measure() -> float:
-        async with open_reader(decoder, want_planes=True, pin_memory=ON_GPU) as reader:
-            return await _videos_per_second(reader, path)
 
-    yield {"videos_per_second": asyncio.run(measure())}
+def _missing(decoder: str) -> str | None:
+    return None if decoder == "auto" else decoder_class(decoder).missing_from_host()
 
 
 def beside_busy_gpu() -> Figures:
@@ -82,7 +84,7 @@ def beside_busy_gpu() -> Figures:
         path = lengthen(loop, Path(folder, "video.mp4"), seconds)
         with _busy_gpu():
             for name in *DECODERS, "auto":
-                if name != "auto" and (missing := decoder_class(name).missing_from_host()):
+                if missing := _missing(name):
                     yield {"decoder": name, "lacks": missing}
                     continue
                 try:
