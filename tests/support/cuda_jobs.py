@@ -9,17 +9,21 @@ from contextlib import ExitStack
 from dataclasses import replace
 from unittest.mock import patch
 
+import numpy as np
 import torch
 
 from telecine_server import assembly, encoder
+from telecine_server.decode.sound import SAMPLE_RATE
 from telecine_server.engine.base import Engine, Step
 from telecine_server.errors import ServerError
 from telecine_server.memory.card import Card
-from telecine_server.memory.plan import MemoryPlan, PlanOptions, plan_memory
-from telecine_server.memory.startup import estimate, limit_server
+from telecine_server.memory.plan import MemoryPlan, PlanOptions
+from telecine_server.memory.startup import estimate
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.device_pixels import DevicePixels
 from telecine_server.models.qwen3_vl import Qwen3VL
+from telecine_server.speech.whisper import Whisper
+from telecine_server.speech.windows import Window
 from tests.support.cuda_stand_in import events, runtime
 from tests.support.in_process import in_process
 
@@ -133,9 +137,8 @@ def peak_of_tower(settings, queries, share):
         return asyncio.run(run())
 
 
-def allocations_after_limit(model):
-    """Whether the server can take its share, and a little more."""
-    plan = plan_memory(Card.current(), estimate(Checkpoint(str(model)), True), PlanOptions())
+def allocations_beside_vllm(settings):
+    """Whether a started server can take its share, and whether it can take a little more."""
 
     def succeeds(size):
         try:
@@ -144,9 +147,28 @@ def allocations_after_limit(model):
             return False
         return True
 
+    def start_engine(name, family, settings, lora, memory):
+        results.extend([succeeds(memory.server), succeeds(memory.server + 2**28)])
+        return VisualSums()
+
+    results = []
     gc.collect()
-    limit_server(plan)
-    try:
-        return succeeds(plan.server), succeeds(plan.server + 2**28)
-    finally:
-        torch.cuda.set_per_process_memory_fraction(1.0)
+    with (
+        patch.object(assembly, "engine_name", lambda asked: "vllm"),
+        patch.object(assembly, "start_engine", start_engine),
+    ):
+        try:
+            answers(settings, [])
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+    return results
+
+
+def whisper_device(share):
+    """Where Whisper runs with that share of the GPU, once it has listened to a second of sound."""
+    checkpoint = Checkpoint("openai/whisper-tiny")
+    checkpoint.fetch_weights()
+    whisper = Whisper(checkpoint.folder, torch.device("cuda"), share)
+    whisper._model.generation_config.max_length = 8
+    whisper.hear([Window(0, np.zeros(SAMPLE_RATE, np.float32))])
+    return whisper._model.device.type

@@ -72,7 +72,7 @@ class Footprint:
         tensor, pipeline = option("tensor_parallel_size", 1), option("pipeline_parallel_size", 1)
         language: float = self.weights.language * width
         if method := option("quantization"):
-            kept = 0.28 if method == "bitsandbytes" or "4" in method else 0.5
+            kept = 0.28 if method == "bitsandbytes" or "4" in str(method) else 0.5
             language -= self.weights.quantisable * (width - kept)
         language = max(language / tensor / pipeline - option("cpu_offload_gb", 0) * GIB, 0)
         is_kv_quantised = option("kv_cache_dtype", "auto") not in ("auto", "bfloat16", "float16")

@@ -1,6 +1,8 @@
 """Plans a checkpoint's GPU memory as the server starts, and holds the server to its share."""
 
 import logging
+from collections.abc import Mapping
+from typing import Any
 
 import torch
 from transformers import AutoConfig
@@ -18,6 +20,14 @@ log = logging.getLogger(__name__)
 
 # With one of these the user has sized vLLM's memory, and vLLM's own measurement is the judge.
 _SIZED_BY_USER = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
+_RANGES = {
+    "cpu_offload_gb": (0, 10**6),
+    "gpu_memory_utilization": (0.001, 1),
+    "max_num_batched_tokens": (1, 10**8),
+    "max_num_seqs": (1, 10**8),
+    "pipeline_parallel_size": (1, 1024),
+    "tensor_parallel_size": (1, 1024),
+}
 # Out of the plan's spare: for cuBLAS's workspace, and for gaps between the allocator's blocks.
 _ALLOCATOR_SLACK = 128 * 2**20
 
@@ -37,6 +47,7 @@ def estimate(
 def plan_or_refuse(
     card: Card, checkpoint: Checkpoint, settings: Settings, runs_tower: bool
 ) -> MemoryPlan:
+    _check_numbers(settings.vllm_options)
     options = PlanOptions(
         settings.dtype,
         settings.max_model_len,
@@ -54,6 +65,14 @@ def plan_or_refuse(
     if not (plan.fits or _SIZED_BY_USER & settings.vllm_options.keys()):
         raise CannotStart(f"{checkpoint.name} does not fit: {refusal(plan)}")
     return plan
+
+
+def _check_numbers(vllm_options: Mapping[str, Any]) -> None:
+    """The plan reads these before vLLM has checked them."""
+    for name, (least, most) in _RANGES.items():
+        value = vllm_options.get(name, least)
+        if not (isinstance(value, int | float) and least <= value <= most):
+            raise CannotStart(f"vLLM's {name} must be from {least} to {most}, not {value!r}")
 
 
 def limit_server(plan: MemoryPlan) -> None:

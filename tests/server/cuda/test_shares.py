@@ -1,6 +1,7 @@
 """The server keeps to its shares of the GPU's memory."""
 
 import pytest
+import torch
 import transformers as hf
 from PIL import Image as Picture
 
@@ -30,8 +31,15 @@ TOWERS = {
 }
 
 
-def test_the_servers_allocator_stops_at_its_share(on_cuda, checkpoint):
-    assert on_cuda(cuda_jobs.allocations_after_limit, checkpoint("qwen3_vl")) == (True, False)
+def test_the_servers_allocator_stops_at_its_share(on_cuda, checkpoint, tmp_path):
+    settings = settings_for(checkpoint("qwen3_vl"), tmp_path, decoder="pyav")
+    assert on_cuda(cuda_jobs.allocations_beside_vllm, settings) == [True, False]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU host may not reach the hub")
+@pytest.mark.parametrize(("gib", "device"), [(2, "cpu"), (4, "cuda")])
+def test_whisper_takes_the_gpu_only_if_its_share_holds_it(on_cuda, gib, device):
+    assert on_cuda(cuda_jobs.whisper_device, gib * 2**30) == device
 
 
 @pytest.mark.parametrize("name", TOWERS)

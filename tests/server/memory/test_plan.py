@@ -1,6 +1,7 @@
 """The memory plan, over a table of cards and models."""
 
 import json
+import re
 import shutil
 from dataclasses import replace
 from functools import cache
@@ -9,12 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from telecine_server.errors import CannotStart
 from telecine_server.memory.card import GIB, Card
 from telecine_server.memory.footprint import Batch
 from telecine_server.memory.plan import USEFUL_CONTEXT, PlanOptions, plan_memory
 from telecine_server.memory.refusal import refusal
-from telecine_server.memory.startup import estimate
+from telecine_server.memory.startup import estimate, plan_or_refuse
 from telecine_server.models.checkpoint import Checkpoint
+from tests.support.in_process import settings_for
 from tests.support.model_sizes import CONFIGS, write_config
 
 # The GiB that CUDA reports, and those that one context takes, from users' logs of vLLM.
@@ -53,6 +56,17 @@ def test_weights_and_kv_cache_have_their_published_sizes(model, name, billions, 
     weights = model(name).weights
     assert (weights.vision + weights.language) / 2e9 == pytest.approx(billions, abs=0.01)
     assert model(name).kv_per_token == kv_kib * 1024
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_vl_moe", "internvl", "llava_onevision", "gemma3", "gemma2"]
+)
+def test_the_weights_are_those_in_the_checkpoint(checkpoint, name):
+    stored = Checkpoint(str(checkpoint(name)))
+    sizes = {key: 2 * weight.numel() for key, weight in stored.weights("").items()}
+    vision = sum(size for key, size in sizes.items() if re.search("vis|projector|newline", key))
+    weights = estimate(stored, runs_tower=False).weights
+    assert (weights.vision, weights.language) == (vision, sum(sizes.values()) - vision)
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -152,6 +166,21 @@ def test_vllms_share_can_be_set_and_the_rest_yields(model):
     plan = plan_memory(card_of("H100"), model("Qwen3-VL-8B"), options)
     assert plan.vllm == int(0.9 * plan.card.total) <= plan.left_for_vllm
     assert plan.batch.max_num_seqs == 3
+
+
+@pytest.mark.parametrize("value", ["many", 0, None, float("nan")])
+def test_a_vllm_option_that_is_no_size_is_refused(tmp_path, value):
+    settings = settings_for("model", tmp_path, vllm_options={"tensor_parallel_size": value})
+    with pytest.raises(CannotStart, match="tensor_parallel_size must be from 1"):
+        plan_or_refuse(card_of("L4"), None, settings, runs_tower=True)
+
+
+def test_a_model_that_cannot_be_sized_is_left_to_vllm(tmp_path, caplog):
+    (tmp_path / "config.json").write_text('{"model_type": "unknown"}')
+    settings = settings_for(tmp_path, tmp_path)
+    plan = plan_or_refuse(card_of("H100"), Checkpoint(str(tmp_path)), settings, runs_tower=False)
+    assert plan.vllm > 0.8 * plan.card.total
+    assert "taken to fill half" in caplog.text
 
 
 @pytest.mark.parametrize(
