@@ -32,7 +32,7 @@ def test_it_resumes_with_its_own_settings_only(cli, tiny_server, made, old):
     journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:20]))
     options = "--server", tiny_server.address, "--frames", 4, "--subtitles", "both"
     command = "eval", "video-mme", made, "--out", old, *options, "--max-tokens", 3
-    for option in "rotations", "thinking", "blind":
+    for option in "rotations", "choices", "blind":
         refused = cli(*command, f"--{option}", "--all-subtitles", ok=False)
         assert_refused(refused, f"{option} was false, and is now true")
     cli(*command)
