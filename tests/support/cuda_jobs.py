@@ -12,7 +12,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from telecine_server import assembly, encoder
+from telecine_server import assembly, encoder, loading
 from telecine_server.decode.sound import SAMPLE_RATE
 from telecine_server.engine.base import Engine, Step
 from telecine_server.errors import ServerError
@@ -131,7 +131,7 @@ def peak_of_tower(settings, queries, share):
             return results, torch.cuda.max_memory_allocated() - loaded
 
     with (
-        patch.object(assembly, "plan_or_refuse", lambda *_: plan),
+        patch.object(loading, "plan_or_refuse", lambda *_: plan),
         patch.object(assembly, "start_engine", lambda *_: VisualSums()),
     ):
         return asyncio.run(run())

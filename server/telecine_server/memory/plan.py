@@ -144,7 +144,9 @@ def plan_memory(card: Card, model: Footprint, options: PlanOptions) -> MemoryPla
         # Each running sequence holds a linear state. vLLM fails to start without room for them.
         states = larger.batch.max_num_seqs * plan.needs.state_per_sequence
         wanted = max(plan.needs.kv_cache(tokens, larger.batch), states)
-        if larger.vllm <= larger.left_for_vllm and larger.kv_cache >= min(wanted, plan.kv_cache):
+        # Where the user has set vLLM's share, the others can grow only into what that leaves.
+        has_room = larger.left_for_vllm >= min(larger.vllm, plan.left_for_vllm)
+        if has_room and larger.kv_cache >= min(wanted, plan.kv_cache):
             plan = larger
     return plan
 

@@ -166,6 +166,9 @@ def test_vllms_share_can_be_set_and_the_rest_yields(model):
     plan = plan_memory(card_of("H100"), model("Qwen3-VL-8B"), options)
     assert plan.vllm == int(0.9 * plan.card.total) <= plan.left_for_vllm
     assert plan.batch.max_num_seqs == 3
+    options = PlanOptions(vllm_options={"gpu_memory_utilization": 0.99})
+    plan = plan_memory(card_of("H100"), model("Qwen3-VL-8B"), options)
+    assert (plan.batch, plan.server) == ((8192, 256), GIB // 2)
 
 
 @pytest.mark.parametrize("value", ["many", 0, None, float("nan")])
