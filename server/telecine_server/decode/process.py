@@ -119,7 +119,7 @@ class WorkerProcess:
             process = await asyncio.create_subprocess_exec(
                 # -P keeps the working directory off the module path.
                 *(sys.executable, "-P", "-m", "telecine_server.decode.worker"),
-                *map(str, descriptors),
+                *(decoder, *map(str, descriptors)),
                 stdin=DEVNULL,
                 stdout=_STANDARD_ERROR,  # Whatever a library prints goes to the log.
                 pass_fds=descriptors,
@@ -139,20 +139,20 @@ class WorkerProcess:
             for ours, _ in pairs:
                 streams = await asyncio.open_unix_connection(sock=ours, limit=_LONGEST_REPLY)
                 worker.channels.append(Channel(worker, streams))
-            await worker._set_up(decoder, device_bytes, frame_memory)
+            await worker._set_up(device_bytes, frame_memory)
         except BaseException:
             await worker.close()
             raise
         return worker
 
     async def _set_up(
-        self, decoder: str, device_bytes: int, frame_memory: Callable[[], FrameMemory] | None
+        self, device_bytes: int, frame_memory: Callable[[], FrameMemory] | None
     ) -> None:
         async def ask(channel: Channel, **job: Any) -> Message:
             # The imports may take far longer than any job.
             return result_of(await channel.exchange(job, ignore, limits.DECODER_START_SECONDS))
 
-        result = await ask(self.channels[0], job="start", name=decoder, device_bytes=device_bytes)
+        result = await ask(self.channels[0], job="start", device_bytes=device_bytes)
         gpu = self.gpu = result["gpu"] and Gpu(**result["gpu"])
         while len(self.channels) > (gpu.engines if gpu else 1):
             await self.channels.pop().close()

@@ -1,4 +1,6 @@
-"""A decode worker: `python -m telecine_server.decode.worker SLOT_DESCRIPTOR SOCKET_DESCRIPTOR...`.
+"""A decode worker: `python -m telecine_server.decode.worker DECODER SLOT SOCKET...`.
+
+The slot and the sockets are file descriptors.
 
 A thread serves each socket in use. It reads jobs and replies with one JSON object a line: an
 `array` for each array that the job gives, a `beat` now and then, and last `done` or `error`.
@@ -45,15 +47,14 @@ class _Stopped(Exception):
 class Worker:
     """What the threads of the process share."""
 
-    def __init__(self, slot: Slot, sockets: Sequence[int]) -> None:
-        self.slot, self._sockets = slot, sockets
+    def __init__(self, decoder: str, slot: Slot, sockets: Sequence[int]) -> None:
+        self._class, self.slot, self._sockets = decoder_class(decoder), slot, sockets
         self.gpu: Gpu | None = None
 
     def serve(self) -> None:
         Connection(self, self._sockets[0]).serve()
 
-    def start(self, name: str, device_bytes: int) -> None:
-        self._class = decoder_class(name)
+    def start(self, device_bytes: int) -> None:
         if device_bytes and self._class.is_built_for_gpu():
             self.gpu = Gpu.open(device_bytes)
             self._cache = DecoderCache(self.gpu.decoder_bytes)
@@ -121,8 +122,8 @@ class Connection:
         self._await_acknowledgement()
         return reply
 
-    def _start(self, name: str, device_bytes: int) -> Message:
-        self._worker.start(name, device_bytes)
+    def _start(self, device_bytes: int) -> Message:
+        self._worker.start(device_bytes)
         if gpu := self._worker.gpu:
             return {"gpu": asdict(gpu)}
         self._decoder = self._worker.new_decoder()
@@ -190,5 +191,5 @@ class Connection:
 if __name__ == "__main__":
     if sys.platform == "linux":  # A hung worker would not notice that its server was killed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    slot_descriptor, *socket_descriptors = map(int, sys.argv[1:])
-    Worker(Slot(slot_descriptor), socket_descriptors).serve()
+    slot_descriptor, *socket_descriptors = map(int, sys.argv[2:])
+    Worker(sys.argv[1], Slot(slot_descriptor), socket_descriptors).serve()

@@ -69,7 +69,7 @@ async def decoders_of_right_frames(reader, path, count=20):
 
 def gpu_processes():
     children = psutil.Process().children()
-    return [child for child in children if len(child.cmdline()) > 6]  # By their many sockets.
+    return [child for child in children if {"nvdec", "dali", "decord"} & {*child.cmdline()}]
 
 
 async def until(condition):
