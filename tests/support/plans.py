@@ -1,6 +1,6 @@
 """Families and their plans, with no server and no file."""
 
-from functools import cache
+from functools import lru_cache
 from types import SimpleNamespace
 
 import torch
@@ -14,7 +14,7 @@ from tests.support.media import plain_index
 _READER = SimpleNamespace(route=lambda track: SimpleNamespace(colour="rgb"))
 
 
-@cache
+@lru_cache(6)  # A published tokenizer takes hundreds of megabytes.
 def family_of(folder, **video):
     return load_family(str(folder), torch.device("cpu"), ModelOptions("float32", video=video))
 

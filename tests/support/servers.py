@@ -58,6 +58,8 @@ def serving(model, engine, folder, *options, env=None):
 
     if engine == "transformers":
         env = (env or os.environ) | {"TRITON_INTERPRET": "0"}
+    if model != REAL_MODEL:  # Several servers are up at once, and a tiny model needs little.
+        env = {"VLLM_CPU_KVCACHE_SPACE": "1"} | dict(env or os.environ)
     root, cache = folder / "root", folder / "cache"
     root.mkdir(exist_ok=True)
     options = "--engine", engine, "--media-root", root, "--cache-dir", cache, *options

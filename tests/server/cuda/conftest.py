@@ -3,7 +3,7 @@ import pytest
 from tests.support.cuda_jobs import cuda_process
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="module")
 def on_cuda():
     """Runs a function of `cuda_jobs`. The stand-in cannot be taken out of a process again."""
     with cuda_process() as process:
