@@ -12,6 +12,7 @@ from transformers import SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionTransformer
 
 from telecine_kernels.pixels import Colour, pixels, pixels_reference, planes_to_rgb
+from telecine_server.device import choose_device
 from telecine_server.models.attention import SDPA, choose_attention
 from telecine_server.models.device_pixels import DevicePixels
 from telecine_server.models.pixel_steps import PixelSteps
@@ -20,7 +21,7 @@ Figures = Iterator[dict[str, Any]]
 
 # Without a GPU each benchmark runs once at a token size, only to show that it works.
 ON_GPU = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if ON_GPU else "cpu")
+DEVICE = choose_device()
 DTYPE = torch.bfloat16
 
 

@@ -18,12 +18,12 @@ from benchmarks.videos import FOLDER, SECONDS, make_video
 from telecine import Image, Message, Query, Video
 from telecine_server.doctor import examine_memory
 from telecine_server.logs import log_to_stderr
+from telecine_server.memory.card import GIB, Card
 from telecine_server.settings import Settings
 from tests.support.in_process import in_process, settings_for
 from tests.support.lookalikes import write_lookalike
 from tests.support.model_sizes import CONFIGS
 
-_GIB = 2**30
 _LEAST_SHARE_OF_PLAN = 0.9
 
 
@@ -99,8 +99,8 @@ async def _serve(settings: Settings, image: Path) -> list[dict[str, Any]]:
         if ON_GPU:
             figures.append(
                 {
-                    "server_peak_gib": torch.cuda.max_memory_reserved() / _GIB,
-                    "free_gib": torch.cuda.mem_get_info()[0] / _GIB,
+                    "server_peak_gib": torch.cuda.max_memory_reserved() / GIB,
+                    "free_gib": Card.current().free / GIB,
                 }
             )
     return figures

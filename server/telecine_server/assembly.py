@@ -20,6 +20,7 @@ from telecine_server.info import describe
 from telecine_server.loading import load_model, report_model
 from telecine_server.logs import progress
 from telecine_server.media.store import MediaStore
+from telecine_server.memory.card import Card
 from telecine_server.memory.startup import limit_server
 from telecine_server.models.lora import Lora
 from telecine_server.models.prompt import PromptBuilder
@@ -90,9 +91,9 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
 def _watch_gpu_memory(device: torch.device) -> None:
     used, total = metrics.GPU_MEMORY.labels("used"), metrics.GPU_MEMORY.labels("total")
     if device.type == "cuda":
-        capacity = torch.cuda.mem_get_info()[1]
+        capacity = Card.current().total
         total.set(capacity)
-        used.set_function(lambda: capacity - torch.cuda.mem_get_info()[0])
+        used.set_function(lambda: capacity - Card.current().free)
 
 
 def _open_storage(settings: Settings) -> tuple[Folder, DiskTier]:

@@ -13,7 +13,7 @@ from telecine_server.device import choose_device, why_no_gpu
 from telecine_server.encoder import video_pixels
 from telecine_server.engine.select import engine_name, vllm_obstacle
 from telecine_server.errors import ServerError
-from telecine_server.memory.card import Card
+from telecine_server.memory.card import GIB, Card
 from telecine_server.memory.plan import PlanOptions, plan_memory
 from telecine_server.memory.refusal import refusal
 from telecine_server.memory.startup import estimate
@@ -76,7 +76,7 @@ _PIXELS = {
 
 def _gpu() -> Finding:
     if torch.cuda.is_available():
-        free, total = (size / 2**30 for size in torch.cuda.mem_get_info())
+        total, free = (size / GIB for size in Card.current())
         return Finding(
             "gpu", True, f"{torch.cuda.get_device_name()}, {free:.0f}/{total:.0f} GiB free"
         )

@@ -34,17 +34,16 @@ def _decode_then_encode(setup: Setup, job: Job) -> dict[str, float]:
 
 
 async def _timed_stages(setup: Setup, job: Job) -> dict[str, float]:
-    import torch
-
     from telecine_server.decode.sampling import Sampling
     from telecine_server.decode.startup import open_reader
+    from telecine_server.device import choose_device
     from telecine_server.encoder import Encoder, runs_kernels
     from telecine_server.models.family import ModelOptions
     from telecine_server.models.load import load_family
     from telecine_server.planning import Planner
     from telecine_server.timing import Stopwatch
 
-    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    device = choose_device()
     family = load_family(setup.model, device, ModelOptions(setup.dtype))
     encoder, stopwatch = Encoder(family), Stopwatch()
 

@@ -25,8 +25,8 @@ class Card(NamedTuple):
     def sold_as(cls, gb: float) -> "Card":
         sizes = {0: 0.0, **SOLD_SIZES}
         within = min(gb, max(sizes))
-        gib = np.interp(within, list(sizes), list(sizes.values())) + 0.98 * (gb - within)
-        total = int(gib * GIB)
+        usable = np.interp(within, list(sizes), list(sizes.values())) + 0.98 * (gb - within)
+        total = int(usable * GIB)
         return cls(total, max(total - cls(total, 0).context, 0))
 
     @property
