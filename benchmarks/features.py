@@ -20,7 +20,7 @@ from benchmarks.timing import spread, timed
 from benchmarks.videos import FOLDER, SECONDS, make_video
 from telecine import Client, Image, Message, Query, Video
 from telecine.demo.local_server import local_server
-from telecine.evals.contextual.dataset import CATEGORIES
+from telecine.evals.tasks.contextual.dataset import CATEGORIES
 from tests.support.questions import distinct_copy, write_questions
 from tests.support.tiny_families import write_family
 

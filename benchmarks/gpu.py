@@ -46,11 +46,11 @@ SECTIONS = {
     "peers": Section("benchmarks.gpu_decode:against_peers", 600),
 }
 _TESTS = (
-    "tests/server/cuda/test_families.py",
-    "tests/server/cuda/test_shares.py",
-    "tests/kernels",
-    "tests/server/decode",
-    "tests/server/models/test_attention.py",
+    "tests/gpu/test_families.py",
+    "tests/gpu/test_shares.py",
+    "tests/gpu/kernels",
+    "tests/unit/media",
+    "tests/unit/server/models/test_attention.py",
 )
 
 

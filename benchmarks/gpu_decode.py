@@ -17,13 +17,13 @@ import torch
 from benchmarks.decode import compare, peer
 from benchmarks.peers import GPU_PEERS
 from benchmarks.videos import FOLDER, FPS, SECONDS, lengthen, make_video, scenery
+from telecine_media.backends.base import DECODERS, REFERENCE, decoder_class
+from telecine_media.backends.pyav.write import write_video
+from telecine_media.errors import InvalidRequest, UserFacingError
+from telecine_media.reader import MediaReader
+from telecine_media.rgb import host_rgb
+from telecine_media.startup import open_reader
 from telecine_server import limits
-from telecine_server.decode.decoder import DECODERS, REFERENCE, decoder_class
-from telecine_server.decode.pyav.write import write_video
-from telecine_server.decode.reader import MediaReader
-from telecine_server.decode.rgb import host_rgb
-from telecine_server.decode.startup import open_reader
-from telecine_server.errors import InvalidRequest, ServerError
 
 Figures = Iterator[dict[str, Any]]
 
@@ -89,7 +89,7 @@ def beside_busy_gpu() -> Figures:
                     continue
                 try:
                     yield {"decoder": name} | asyncio.run(_check_and_measure(path, name))
-                except ServerError as error:
+                except UserFacingError as error:
                     failures.append(f"{name}: {error}")
     if failures:
         raise RuntimeError("; ".join(failures))
@@ -128,9 +128,9 @@ async def _check_and_measure(path: Path, decoder: str) -> dict[str, Any]:
             np.abs(a.astype(np.int16) - b).mean() for a, b in zip(ours, theirs, strict=True)
         )
         if worst > (0 if route.colour == "planes" else _MEAN_LEVELS):
-            raise ServerError(f"a frame is a mean of {worst:.3g} levels from {REFERENCE}'s")
+            raise UserFacingError(f"a frame is a mean of {worst:.3g} levels from {REFERENCE}'s")
         if decoder not in ("auto", reads[0].decoder):
-            raise ServerError(f"{reads[0].decoder} decoded the video")
+            raise UserFacingError(f"{reads[0].decoder} decoded the video")
         return {
             "on_gpu": on_gpu,
             "workers": sum(reader.pool.sizes[name] for name in route.decoders),

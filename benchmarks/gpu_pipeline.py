@@ -10,9 +10,9 @@ import transformers
 
 from benchmarks.gpu_kernels import DEVICE, ON_GPU, Figures
 from benchmarks.videos import FOLDER, SECONDS, make_video
+from telecine_media.startup import open_reader
 from telecine_server import limits
-from telecine_server.decode.startup import open_reader
-from telecine_server.encoder import Encoder, runs_kernels
+from telecine_server.encode.batcher import Encoder, runs_kernels
 from telecine_server.models.family import ModelOptions
 from telecine_server.models.load import load_family
 from telecine_server.models.tower import TowerFamily

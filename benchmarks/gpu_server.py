@@ -16,10 +16,10 @@ from safetensors.torch import save_file
 from benchmarks.gpu_kernels import DEVICE, ON_GPU, Figures
 from benchmarks.videos import FOLDER, SECONDS, make_video
 from telecine import Image, Message, Query, Video
+from telecine_server.config import Settings
 from telecine_server.doctor import examine_memory
 from telecine_server.logs import log_to_stderr
 from telecine_server.memory.card import GIB, Card
-from telecine_server.settings import Settings
 from tests.support.in_process import in_process, settings_for
 from tests.support.lookalikes import write_lookalike
 from tests.support.model_sizes import CONFIGS

@@ -18,7 +18,7 @@ from benchmarks.timing import spread, timed
 from benchmarks.videos import SECONDS
 from telecine import Client
 from telecine.demo.local_server import local_server
-from telecine_server.decode.sound import SAMPLE_RATE
+from telecine_media.audio import SAMPLE_RATE
 from tests.support.questions import distinct_copy
 from tests.support.speech import RATE, sounding_clip, speaker
 from tests.support.tiny_families import write_family

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from telecine_server.decode.pyav.write import write_video
+from telecine_media.backends.pyav.write import write_video
 
 FOLDER = Path("build/videos")
 FPS = 30

@@ -1,4 +1,5 @@
 import os
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -25,3 +26,17 @@ def real_data():
     if not (folder := os.environ.get("TELECINE_TEST_DATA")):
         pytest.skip("TELECINE_TEST_DATA is not set")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    from tests.support.lookalikes import write_lookalike
+
+    return cache(lambda name: write_lookalike(name, tmp_path_factory.mktemp(name)))
+
+
+@pytest.fixture(scope="session")
+def published(real_data, tmp_path_factory):
+    from tests.support.published import write_published
+
+    return cache(lambda name: write_published(name, real_data, tmp_path_factory.mktemp(name)))

@@ -26,8 +26,8 @@ from benchmarks.versus.results import Results, is_sound
 from benchmarks.versus.schedule import Schedule, together
 from benchmarks.versus.work import Setup
 from telecine.errors import TelecineError
-from telecine.evals.video_mme.dataset import read_dataset
-from telecine.evals.video_mme.entries import Selection
+from telecine.evals.tasks.video_mme.dataset import read_dataset
+from telecine.evals.tasks.video_mme.entries import Selection
 
 _WARM_UP_SECONDS = 2
 

@@ -8,7 +8,7 @@ from benchmarks.versus.inputs.tiny_models import TINY_MODELS
 from benchmarks.versus.systems.stages_alone import stages_alone
 from benchmarks.versus.work import Job, Outcome
 from telecine.cli.demo import MODEL as REAL_MODEL
-from telecine.evals.video_mme.benchmark import MAX_TOKENS
+from telecine.evals.tasks.video_mme.benchmark import MAX_TOKENS
 
 SLOW_SYSTEMS = "vllm-defaults", "lmms-eval"
 OURS = "telecine"

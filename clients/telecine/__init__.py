@@ -3,23 +3,28 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from telecine.answer import (
+from telecine.errors import RequestError, TelecineError
+from telecine.types import (
     Answer,
     FramePlan,
+    Image,
+    MediaId,
     MediaReceipt,
+    Message,
+    Query,
     Receipt,
     Result,
     ServerInfo,
+    ServerPath,
     SpeechSegment,
     TokenLogprob,
     Transcript,
+    Video,
 )
-from telecine.errors import RequestError, TelecineError
-from telecine.query import Image, MediaId, Message, Query, ServerPath, Video
 
 if TYPE_CHECKING:
+    from telecine._transport.channel import Credentials
     from telecine.async_client import AsyncClient
-    from telecine.channel import Credentials
     from telecine.client import Client
 
 __all__ = [
@@ -49,7 +54,11 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """The clients import gRPC, which commands such as `score` have no need to wait for."""
-        modules = {"AsyncClient": "async_client", "Client": "client", "Credentials": "channel"}
+        modules = {
+            "AsyncClient": "async_client",
+            "Client": "client",
+            "Credentials": "_transport.channel",
+        }
         if name not in modules:
             raise AttributeError(f"module 'telecine' has no attribute {name!r}")
         return getattr(import_module(f"telecine.{modules[name]}"), name)

@@ -7,13 +7,26 @@ from functools import cache, partial
 from itertools import count, islice
 from typing import Self, TypeVar
 
-from telecine import wire
-from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
-from telecine.channel import Credentials
+from telecine._transport import wire
+from telecine._transport.channel import Credentials
+from telecine._transport.connection import Link, Links
+from telecine._transport.replicas import Replicas, home
 from telecine.errors import RequestError
-from telecine.link import Link, Links
-from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Message, Part, Query, Source, Video
-from telecine.replicas import Replicas, home
+from telecine.types import (
+    DEFAULT_SERVER,
+    Answer,
+    FramePlan,
+    LocalFile,
+    MediaId,
+    Message,
+    Part,
+    Query,
+    Result,
+    ServerInfo,
+    Source,
+    Transcript,
+    Video,
+)
 
 T = TypeVar("T")
 

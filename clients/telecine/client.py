@@ -9,10 +9,22 @@ from functools import cache
 from typing import Any, Self, TypeVar
 from weakref import WeakSet
 
-from telecine.answer import Answer, FramePlan, Result, ServerInfo, Transcript
+from telecine._transport.channel import Credentials
 from telecine.async_client import AsyncClient
-from telecine.channel import Credentials
-from telecine.query import DEFAULT_SERVER, LocalFile, MediaId, Part, Query, Source, Video
+from telecine.types import (
+    DEFAULT_SERVER,
+    Answer,
+    FramePlan,
+    LocalFile,
+    MediaId,
+    Part,
+    Query,
+    Result,
+    ServerInfo,
+    Source,
+    Transcript,
+    Video,
+)
 
 T = TypeVar("T")
 

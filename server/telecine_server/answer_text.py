@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from telecine_server.models.tokens import THINKING_TAGS
+from telecine_server.inputs.tokenizer import THINKING_TAGS
 
 _OPEN, _CLOSE = THINKING_TAGS
 

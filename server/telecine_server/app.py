@@ -12,11 +12,11 @@ from functools import partial
 from typing import NamedTuple
 
 from telecine_proto import pb
+from telecine_server.api.auth import Access
+from telecine_server.api.listeners import Address, GrpcListener, serve_metrics
+from telecine_server.config import Settings
 from telecine_server.errors import Unavailable
 from telecine_server.logs import log_to_stderr, quiet_libraries
-from telecine_server.rpc.access import Access
-from telecine_server.rpc.listeners import Address, GrpcListener, serve_metrics
-from telecine_server.settings import Settings
 
 log = logging.getLogger(__name__)
 

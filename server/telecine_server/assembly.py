@@ -6,33 +6,33 @@ from contextlib import asynccontextmanager, closing
 
 import torch
 
+from telecine_media.startup import open_reader
+from telecine_media.thumbnails import Thumbnails
 from telecine_server import metrics
+from telecine_server.api.grpc import Service
+from telecine_server.asr.transcripts import Transcripts
 from telecine_server.cache.tiers import DiskTier, MemoryTier
 from telecine_server.cache.visual_cache import VisualCache
-from telecine_server.decode.startup import open_reader
-from telecine_server.decode.thumbnails import Thumbnails
+from telecine_server.config import Settings
 from telecine_server.device import choose_device, driver_cuda_version, why_no_gpu
-from telecine_server.encoder import Encoder, FrameKeeper, runs_kernels
+from telecine_server.encode.batcher import Encoder, FrameKeeper, runs_kernels
+from telecine_server.encode.provider import Visuals
 from telecine_server.engine.base import Engine
 from telecine_server.engine.select import engine_name, start_engine, vllm_obstacle
 from telecine_server.errors import CannotStart
 from telecine_server.info import describe
+from telecine_server.inputs.media_store import MediaStore
+from telecine_server.inputs.planner import Planner
+from telecine_server.inputs.prompt import PromptBuilder
 from telecine_server.loading import load_model, report_model
 from telecine_server.logs import progress
-from telecine_server.media.store import MediaStore
 from telecine_server.memory.card import Card
 from telecine_server.memory.startup import limit_server
 from telecine_server.models.lora import Lora
-from telecine_server.models.prompt import PromptBuilder
 from telecine_server.models.tower import TowerFamily
 from telecine_server.pipeline import Pipeline
-from telecine_server.planning import Planner
 from telecine_server.prompting import Prompter
-from telecine_server.rpc.service import Service
-from telecine_server.settings import Settings
-from telecine_server.speech.transcripts import Transcripts
 from telecine_server.storage.folder import Folder
-from telecine_server.visuals import Visuals
 
 log = logging.getLogger(__name__)
 

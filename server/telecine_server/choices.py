@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from telecine_server.errors import InvalidRequest, ServerError
+from telecine_server.errors import InvalidRequest, UserFacingError
 from telecine_server.limits import MAX_CHOICES
 
 NOT_NUMBERS = "the model's scores are not numbers: try --dtype bfloat16 or float32"
@@ -50,5 +50,5 @@ class Choices:
             ]
         )
         if not math.isfinite(total := np.logaddexp.reduce(scores)):
-            raise ServerError(NOT_NUMBERS)
+            raise UserFacingError(NOT_NUMBERS)
         return [math.exp(score - total) for score in scores]

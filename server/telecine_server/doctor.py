@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import torch
 
-from telecine_server.decode.decoder import AUTO, DECODERS
-from telecine_server.decode.startup import open_reader
+from telecine_media.backends.base import AUTO, DECODERS
+from telecine_media.startup import open_reader
 from telecine_server.device import choose_device, why_no_gpu
-from telecine_server.encoder import video_pixels
+from telecine_server.encode.batcher import video_pixels
 from telecine_server.engine.select import engine_name, vllm_obstacle
-from telecine_server.errors import ServerError
+from telecine_server.errors import UserFacingError
 from telecine_server.memory.card import GIB, Card
 from telecine_server.memory.plan import PlanOptions, plan_memory
 from telecine_server.memory.refusal import refusal
@@ -99,5 +99,5 @@ async def _decoder(name: str) -> Finding:
             if reader.pool.on_gpu[name]:
                 return Finding(name, True, f"on the GPU, {count} engines")
             return Finding(name, True, f"on the CPU, {count} workers")
-    except ServerError as error:
+    except UserFacingError as error:
         return Finding(name, False, str(error.__cause__ or error))

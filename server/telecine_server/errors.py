@@ -1,44 +1,42 @@
-"""Failures that a user can act on. Their messages are shown as they are."""
+"""The server's errors: those that it shares with decoding, and its own."""
+
+from telecine_media.errors import (
+    CannotStart,
+    InvalidRequest,
+    OverLimit,
+    UserFacingError,
+    first_line,
+)
+
+__all__ = [
+    "CannotStart",
+    "Changed",
+    "Forbidden",
+    "InvalidRequest",
+    "NotFound",
+    "OverLimit",
+    "TimedOut",
+    "Unavailable",
+    "UserFacingError",
+    "first_line",
+]
 
 
-class ServerError(Exception):
-    """`code` is the name of the gRPC status that a request fails with."""
-
-    code = "INTERNAL"
-
-
-class InvalidRequest(ServerError):
-    code = "INVALID_ARGUMENT"
-
-
-class NotFound(ServerError):
+class NotFound(UserFacingError):
     code = "NOT_FOUND"
 
 
-class Forbidden(ServerError):
+class Forbidden(UserFacingError):
     code = "PERMISSION_DENIED"
 
 
-class OverLimit(ServerError):
-    code = "RESOURCE_EXHAUSTED"
-
-
-class Changed(ServerError):
+class Changed(UserFacingError):
     code = "ABORTED"
 
 
-class TimedOut(ServerError):
+class TimedOut(UserFacingError):
     code = "DEADLINE_EXCEEDED"
 
 
-class Unavailable(ServerError):
+class Unavailable(UserFacingError):
     code = "UNAVAILABLE"
-
-
-class CannotStart(ServerError):
-    """A setting, the model or the host keeps the server from starting."""
-
-
-def first_line(error: BaseException) -> str:
-    """Of a library's error, whose message may run to pages."""
-    return str(error).strip().partition("\n")[0]

@@ -1,9 +1,5 @@
 """What one request may ask for, and how much work the server holds at once."""
 
-MAX_FILE_FRAMES = 10_000_000
-MAX_FRAMES = 4096
-MAX_SIDE = 8192
-MAX_PIXELS = MAX_SIDE**2
 MAX_KEPT_FRAME_BYTES = 8 * 2**30  # Of one video, on the general route.
 MAX_PARTS = 1024
 MAX_LOCATED = 4096
@@ -23,7 +19,4 @@ HELD_SHARE_OF_MEMORY = (
     0.2  # For running queries' visual tokens. The engine's copy is as much again.
 )
 DECODING_AT_ONCE = 4
-READ_AHEAD_BYTES = 256 * 2**20
 UPLOAD_SILENCE_SECONDS = 60
-DECODER_SILENCE_SECONDS = 60
-DECODER_START_SECONDS = 600

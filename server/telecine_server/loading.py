@@ -5,6 +5,7 @@ from contextlib import nullcontext
 
 import torch
 
+from telecine_server.config import Settings
 from telecine_server.engine.base import Engine
 from telecine_server.engine.select import check_max_model_len
 from telecine_server.logs import progress
@@ -15,7 +16,6 @@ from telecine_server.models.family import Family, ModelOptions
 from telecine_server.models.load import has_fast_route, open_family, with_tower
 from telecine_server.models.precision import dtype_name
 from telecine_server.models.tower import TowerFamily
-from telecine_server.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -33,14 +33,15 @@ def quiet_libraries() -> None:
 
 
 def log_to_stderr() -> None:
-    package_log = logging.getLogger(__package__)
-    if package_log.handlers:
+    package_logs = [logging.getLogger(name) for name in ("telecine_server", "telecine_media")]
+    if package_logs[0].handlers:
         return
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-    package_log.addHandler(handler)
-    package_log.setLevel(logging.INFO)
-    package_log.propagate = False
+    for package_log in package_logs:
+        package_log.addHandler(handler)
+        package_log.setLevel(logging.INFO)
+        package_log.propagate = False
     # Libraries' loggers with no handler of their own would print their warnings through this.
     assert logging.lastResort
     logging.lastResort.setLevel(logging.ERROR)

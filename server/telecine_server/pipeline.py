@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from telecine_proto import pb
 from telecine_server import limits, metrics
-from telecine_server.admission import CALLER, Admission
 from telecine_server.choices import Choices
+from telecine_server.encode.provider import Tokens, Visuals
 from telecine_server.engine.base import Engine, EngineRequest, VisualInput
 from telecine_server.errors import OverLimit
-from telecine_server.planning import Plan
+from telecine_server.inputs.planner import Plan
 from telecine_server.prompting import Prompter, naming_media
 from telecine_server.reply import Reply
+from telecine_server.scheduler import CALLER, Admission
 from telecine_server.timing import Stopwatch
 from telecine_server.validation import token_sampling, validate
-from telecine_server.visuals import Tokens, Visuals
 
 
 class Pipeline:

@@ -9,13 +9,13 @@ from typing import Any
 
 from telecine_proto import pb
 from telecine_server.answer_text import ends_after_thinking, ends_in_thinking
-from telecine_server.errors import InvalidRequest, ServerError
-from telecine_server.fitting import what_would_fit
+from telecine_server.errors import InvalidRequest, UserFacingError
+from telecine_server.inputs.context_budget import what_would_fit
+from telecine_server.inputs.media_store import MediaStore
+from telecine_server.inputs.planner import Plan, Planner
+from telecine_server.inputs.prompt import THINKING, Prompt, PromptBuilder, Turn
 from telecine_server.limits import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS
-from telecine_server.media.store import MediaStore
 from telecine_server.models.family import Layout
-from telecine_server.models.prompt import THINKING, Prompt, PromptBuilder, Turn
-from telecine_server.planning import Plan, Planner
 from telecine_server.validation import ROLES, template_options
 
 _CHARACTERS_PER_TOKEN = 8  # Twice what prose has.
@@ -145,7 +145,7 @@ def naming_media(position: int, query: pb.Query) -> Iterator[None]:
     """Says which image or video failed, when a query has several."""
     try:
         yield
-    except ServerError as error:
+    except UserFacingError as error:
         if (count := len(_media_parts(query))) == 1:
             raise
         raise type(error)(f"image or video {position + 1} of {count}: {error}") from error

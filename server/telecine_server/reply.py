@@ -13,7 +13,7 @@ from telecine_server import metrics
 from telecine_server.answer_text import AnswerText
 from telecine_server.choices import NOT_NUMBERS, Choices
 from telecine_server.engine.base import Engine, EngineRequest, Step
-from telecine_server.errors import ServerError
+from telecine_server.errors import UserFacingError
 from telecine_server.timing import Stopwatch
 
 
@@ -91,7 +91,7 @@ class Reply:
                     metrics.TOKENS.labels("prompt").inc(receipt.prompt_tokens)
                     metrics.TOKENS.labels("cached_prompt").inc(cached)
                 if math.isnan(step.logprobs.get(step.token_id, 0)):
-                    raise ServerError(NOT_NUMBERS)
+                    raise UserFacingError(NOT_NUMBERS)
                 receipt.generated_tokens += 1
                 metrics.TOKENS.labels("generated").inc()
                 metrics.SAMPLED_TOKENS.labels(step.sampler).inc()

@@ -6,7 +6,7 @@ from telecine_proto import pb
 from telecine_server import limits
 from telecine_server.engine.base import TokenSampling
 from telecine_server.errors import InvalidRequest
-from telecine_server.models.prompt import THINKING
+from telecine_server.inputs.prompt import THINKING
 
 ROLES = {
     pb.ROLE_UNSPECIFIED: "user",

@@ -12,18 +12,19 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from telecine_server import assembly, encoder, loading
-from telecine_server.decode.sound import SAMPLE_RATE
+from telecine_media.audio import SAMPLE_RATE
+from telecine_server import assembly, loading
+from telecine_server.asr.whisper import Whisper
+from telecine_server.asr.windows import Window
+from telecine_server.encode import batcher as encoder
+from telecine_server.encode.device_pixels import DevicePixels
 from telecine_server.engine.base import Engine, Step
-from telecine_server.errors import ServerError
+from telecine_server.errors import UserFacingError
 from telecine_server.memory.card import Card
 from telecine_server.memory.plan import MemoryPlan, PlanOptions
 from telecine_server.memory.startup import estimate
 from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.device_pixels import DevicePixels
 from telecine_server.models.qwen3_vl import Qwen3VL
-from telecine_server.speech.whisper import Whisper
-from telecine_server.speech.windows import Window
 from tests.support.cuda_stand_in import events, runtime
 from tests.support.in_process import in_process
 
@@ -94,7 +95,7 @@ def answers(settings, queries, fault=None, sums_visuals=False):
                 events.recorded.clear()
                 try:
                     results.append(await server.generate(query))
-                except ServerError as error:
+                except UserFacingError as error:
                     results.append(error)
                 recorded.append(list(events.recorded))
             return server.info, results, recorded

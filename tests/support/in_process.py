@@ -4,10 +4,10 @@ from contextlib import asynccontextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
-from telecine import wire
+from telecine._transport import wire
 from telecine_proto import pb
 from telecine_server.assembly import assemble
-from telecine_server.settings import Settings
+from telecine_server.config import Settings
 
 
 def settings_for(model, folder, **changes):

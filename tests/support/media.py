@@ -8,8 +8,8 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw
 
-from telecine_server.decode.index import FrameIndex, Track
-from telecine_server.decode.pyav.write import write_video
+from telecine_media.backends.pyav.write import write_video
+from telecine_media.index import FrameIndex, Track
 
 
 def pictures(count, width=192, height=160, seed=0):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pytest
 
 _RAY = """
-from telecine_server.fleet.cluster import leave_out_api_server
+from telecine_server.replicas.cluster import leave_out_api_server
 leave_out_api_server()
 from ray.scripts.scripts import main
 main()

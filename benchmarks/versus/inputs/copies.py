@@ -8,8 +8,8 @@ from pathlib import Path, PurePath
 from benchmarks.versus.inputs.layout import subtitle_path, video_path, write_table
 from benchmarks.versus.inputs.own_images import INSTRUCTION
 from benchmarks.versus.work import Item
-from telecine.evals.video_mme.entries import Entry, File
-from telecine.evals.video_mme.prompt import prompt
+from telecine.evals.tasks.video_mme.entries import Entry, File
+from telecine.evals.tasks.video_mme.prompt import prompt
 from tests.support.questions import skipped_box
 
 

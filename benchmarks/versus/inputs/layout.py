@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 
-from telecine.evals.video_mme.results import VideoResults
+from telecine.evals.tasks.video_mme.results import VideoResults
 
 
 def video_path(folder: Path, name: str, suffix: str = ".mp4") -> Path:

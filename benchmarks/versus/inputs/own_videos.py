@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 from benchmarks.versus.inputs.layout import subtitle_path, video_path, write_table
 from benchmarks.videos import FOLDER, FPS, SECONDS, Pictures, lengthen, make_loop, scenery
 from telecine.evals.files import digest
-from telecine.evals.video_mme.prompt import lettered
-from telecine.evals.video_mme.results import Question, VideoResults
+from telecine.evals.tasks.video_mme.prompt import lettered
+from telecine.evals.tasks.video_mme.results import Question, VideoResults
 
 
 class Recipe(NamedTuple):

@@ -34,13 +34,13 @@ def _decode_then_encode(setup: Setup, job: Job) -> dict[str, float]:
 
 
 async def _timed_stages(setup: Setup, job: Job) -> dict[str, float]:
-    from telecine_server.decode.sampling import Sampling
-    from telecine_server.decode.startup import open_reader
+    from telecine_media.frame_sampling import FrameSampling
+    from telecine_media.startup import open_reader
     from telecine_server.device import choose_device
-    from telecine_server.encoder import Encoder, runs_kernels
+    from telecine_server.encode.batcher import Encoder, runs_kernels
+    from telecine_server.inputs.planner import Planner
     from telecine_server.models.family import ModelOptions
     from telecine_server.models.load import load_family
-    from telecine_server.planning import Planner
     from telecine_server.timing import Stopwatch
 
     device = choose_device()
@@ -51,7 +51,7 @@ async def _timed_stages(setup: Setup, job: Job) -> dict[str, float]:
 
         async def run(file: Path, count: int | None, stopwatch: Stopwatch) -> None:
             index = await reader.index(file)
-            layout, plan = Planner(family, reader).lay_out(index, Sampling(count))
+            layout, plan = Planner(family, reader).lay_out(index, FrameSampling(count))
             read = reader.frames(file, index, list(plan.frames.frame_indices), plan.route)
             started = time.perf_counter()
             frames = [frame async for frame in read]

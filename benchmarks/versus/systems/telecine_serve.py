@@ -14,9 +14,9 @@ from benchmarks.versus.work import QUESTIONS_AT_ONCE, Job, Outcome, Reply, Setup
 from telecine import Answer, Client, Image, Message, Video
 from telecine.demo.local_server import LocalServer, local_server
 from telecine.evals.generation import Generation
-from telecine.evals.run_folder import Run
+from telecine.evals.store import Run
+from telecine.evals.tasks.video_mme.conditions import WITH, WITHOUT
 from telecine.evals.throughput import measure
-from telecine.evals.video_mme.conditions import WITH, WITHOUT
 
 # Farthest first. A file's later questions find in memory what its first one put there.
 _SOURCES = {"miss": "nowhere", "disk": "disk", "host": "memory", "device": "memory"}
@@ -53,7 +53,7 @@ class Telecine:
         """The server's own include the pixels and the tower."""
         spent = defaultdict(float, server_cpu_seconds=sum(self._process.cpu_times()[:2]))
         for child in self._process.children(recursive=True):
-            part = "decoders" if "telecine_server.decode.worker" in child.cmdline() else "engine"
+            part = "decoders" if "telecine_media.workers.main" in child.cmdline() else "engine"
             spent[f"{part}_cpu_seconds"] += sum(child.cpu_times()[:2])
         return spent
 

@@ -9,11 +9,10 @@ from typing import Annotated, Any
 
 import typer
 
-from telecine.answer import Answer
 from telecine.cli import sampling
 from telecine.cli.common import Json, named_values
 from telecine.errors import TelecineError
-from telecine.query import DEFAULT_SERVER, Image, Message, Query, ServerPath, Video
+from telecine.types import DEFAULT_SERVER, Answer, Image, Message, Query, ServerPath, Video
 
 _IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif")
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

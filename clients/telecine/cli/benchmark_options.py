@@ -11,11 +11,11 @@ from typer import Option
 
 from telecine.cli.common import named_values
 from telecine.errors import TelecineError
-from telecine.query import DEFAULT_SERVER
+from telecine.types import DEFAULT_SERVER
 
 if TYPE_CHECKING:
+    from telecine.evals.backends.model import Target
     from telecine.evals.generation import Generation
-    from telecine.evals.models.model import Target
 
 _THINKING_TOKENS = 8192
 RECONNECT_SECONDS = 600  # A large model takes minutes to load again.
@@ -55,7 +55,7 @@ TemplateOptions = Annotated[
 
 def target(context: typer.Context, addresses: list[str], at_once: int, role: str = "") -> "Target":
     """From the command's options, which for a role are named as in --judge-model."""
-    from telecine.evals.models.model import Target
+    from telecine.evals.backends.model import Target
 
     prefix = f"{role}-" if role else ""
 

@@ -43,11 +43,11 @@ def named_values(option: str, pairs: list[str] | None) -> dict[str, Any]:
 @contextmanager
 def using_server_package() -> Iterator[None]:
     """For the commands that run the server's code in this process."""
-    from telecine_server.errors import ServerError
+    from telecine_media.errors import UserFacingError
 
     try:
         yield
-    except ServerError as error:
+    except UserFacingError as error:
         raise TelecineError(str(error)) from error
     except ModuleNotFoundError as error:
         raise TelecineError(

@@ -11,11 +11,11 @@ from telecine.cli import benchmark_options as common
 from telecine.cli.common import cache_folder
 from telecine.cli.report import Run, check_answered, show_report
 from telecine.errors import TelecineError
-from telecine.query import DEFAULT_SERVER
+from telecine.types import DEFAULT_SERVER
 
 if TYPE_CHECKING:
-    from telecine.evals.contextual.assessment import Assessment
-    from telecine.evals.models.model import Target
+    from telecine.evals.backends.model import Target
+    from telecine.evals.tasks.contextual.assessment import Assessment
 
 # Each step of a long answer costs a server much the same for many items as for few.
 _AT_ONCE, _AT_ONCE_FOR_A_URL = 128, 16
@@ -95,8 +95,8 @@ def contextual(
     """Run ConTextual. The same command again resumes."""
     import asyncio
 
-    from telecine.evals.contextual.benchmark import MAX_TOKENS, ConTextual, Options
     from telecine.evals.evaluation import evaluate
+    from telecine.evals.tasks.contextual.benchmark import MAX_TOKENS, ConTextual, Options
 
     options = Options(
         cache=cache_folder(None),
@@ -132,7 +132,7 @@ def judge(
     """Judge or score a finished ConTextual run, without answering again."""
     import asyncio
 
-    from telecine.evals.contextual.assessment import assess
+    from telecine.evals.tasks.contextual.assessment import assess
 
     if not (judge or metric or ratings):
         raise TelecineError("give --judge, --metric or --ratings")
@@ -140,16 +140,16 @@ def judge(
 
 
 def _target(context: typer.Context, addresses: list[str], role: str = "") -> "Target":
-    from telecine.evals.models.model import is_url
+    from telecine.evals.backends.model import is_url
 
     usual = _AT_ONCE_FOR_A_URL if any(map(is_url, addresses)) else _AT_ONCE
     return common.target(context, addresses, context.params["at_once"] or usual, role)
 
 
 def _assessment(context: typer.Context) -> "Assessment":
-    from telecine.evals.contextual import judging, verdicts
-    from telecine.evals.contextual.assessment import Assessment
-    from telecine.evals.contextual.metrics import parse_metrics
+    from telecine.evals.tasks.contextual import judging, verdicts
+    from telecine.evals.tasks.contextual.assessment import Assessment
+    from telecine.evals.tasks.contextual.metrics import parse_metrics
     from telecine.evals.templates import read_template
 
     given, chosen = context.params, None

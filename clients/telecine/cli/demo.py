@@ -43,12 +43,12 @@ def demo(
 def _evaluate(folder: Path, address: str, is_kept: bool) -> None:
     import asyncio
 
-    from telecine.evals.contextual import benchmark as contextual
-    from telecine.evals.contextual.assessment import Assessment
+    from telecine.evals.backends.model import Target
     from telecine.evals.evaluation import evaluate
     from telecine.evals.generation import Generation
-    from telecine.evals.models.model import Target
-    from telecine.evals.video_mme import benchmark as video_mme
+    from telecine.evals.tasks.contextual import benchmark as contextual
+    from telecine.evals.tasks.contextual.assessment import Assessment
+    from telecine.evals.tasks.video_mme import benchmark as video_mme
 
     options = video_mme.Options(frames=4, subtitles="both")
     clips = video_mme.VideoMME(video_mme.load(folder / "data", options), options)

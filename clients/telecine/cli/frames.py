@@ -9,7 +9,7 @@ import typer
 from telecine.cli import sampling
 from telecine.cli.common import Decoder, Json, using_server_package
 from telecine.errors import TelecineError
-from telecine.query import Video
+from telecine.types import Video
 
 
 def frames(
@@ -31,16 +31,16 @@ def frames(
     """Show the frames that a decoder gives, with no model."""
     import asyncio
 
-    from telecine.wire import sampling_fields
+    from telecine._transport.wire import sampling_fields
 
     if not file.is_file():
         raise TelecineError(f"no such file: {file}")
     with using_server_package():
-        from telecine_server.decode.preview import preview
-        from telecine_server.decode.sampling import Sampling
+        from telecine_media.frame_sampling import FrameSampling
+        from telecine_media.preview import preview
 
         fields = sampling_fields(Video(file, frames, **vars(sampling.read(context))))
-        result = asyncio.run(preview(file, Sampling(**fields), decoder, out))
+        result = asyncio.run(preview(file, FrameSampling(**fields), decoder, out))
     if as_json:
         print(json.dumps(result))
         return

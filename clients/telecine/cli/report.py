@@ -16,10 +16,10 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folde
 
 def report(run: Run) -> None:
     """Print a run's report, and write it again as HTML, Markdown and CSV."""
-    from telecine.evals import run_folder
+    from telecine.evals import store
     from telecine.evals.report.files import write_report
 
-    show_report(write_report(run_folder.Run(run)))
+    show_report(write_report(store.Run(run)))
 
 
 def show_report(report: "Report", is_kept: bool = True) -> None:

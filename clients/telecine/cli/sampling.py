@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from telecine.errors import TelecineError
-from telecine.query import Sampling
+from telecine.types import Sampling
 
 
 class FrameRule(StrEnum):

@@ -19,8 +19,8 @@ def video_mme(
     as_json: Json = False,
 ) -> None:
     """Official and strict Video-MME accuracy."""
-    from telecine.evals.video_mme.results import read_results
-    from telecine.evals.video_mme.scoring import score
+    from telecine.evals.tasks.video_mme.results import read_results
+    from telecine.evals.tasks.video_mme.scoring import score
 
     scores = score(read_results(results))
     if as_json:
@@ -29,7 +29,7 @@ def video_mme(
 
     from rich.console import Console
 
-    from telecine.evals.video_mme.tables import by_duration_table
+    from telecine.evals.tasks.video_mme.tables import by_duration_table
 
     Console().print(by_duration_table("Video-MME", scores))
 
@@ -43,9 +43,9 @@ def contextual(
     as_json: Json = False,
 ) -> None:
     """Official and strict ConTextual acceptance."""
-    from telecine.evals.contextual.dataset import read_source
-    from telecine.evals.contextual.judgments import Acceptance, read_judgments
-    from telecine.evals.contextual.ratings import Agreement, agreement_table, read_ratings
+    from telecine.evals.tasks.contextual.dataset import read_source
+    from telecine.evals.tasks.contextual.judgments import Acceptance, read_judgments
+    from telecine.evals.tasks.contextual.ratings import Agreement, agreement_table, read_ratings
 
     marks, items = read_judgments(judgments, model), read_source(data).instructions
     urls = {item.image_url for item in items}

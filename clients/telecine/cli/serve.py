@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from telecine.cli.common import CacheDir, Decoder, cache_folder, named_values, using_server_package
-from telecine.query import DEFAULT_SERVER
+from telecine.types import DEFAULT_SERVER
 
 
 class Engine(StrEnum):
@@ -121,7 +121,7 @@ def serve(
         vllm_options[name.lstrip("-").replace("-", "_")] = value
     with using_server_package():
         from telecine_server import app
-        from telecine_server.settings import Settings
+        from telecine_server.config import Settings
 
         settings = Settings(
             model=model,
@@ -153,7 +153,7 @@ def serve(
             upload_bytes=round(upload_gb * 1e9),
         )
         if replicas > 1 or ray_address:
-            from telecine_server.fleet import supervisor
+            from telecine_server.replicas import supervisor
 
             supervisor.serve(settings, supervisor.Fleet(replicas, ray_address, replica_port))
         else:

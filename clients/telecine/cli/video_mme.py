@@ -12,7 +12,7 @@ from telecine.cli import benchmark_options as common
 from telecine.cli import sampling
 from telecine.cli.report import check_answered, show_report
 from telecine.errors import TelecineError
-from telecine.query import DEFAULT_SERVER
+from telecine.types import DEFAULT_SERVER
 
 
 class Subtitles(StrEnum):
@@ -78,11 +78,11 @@ def video_mme(
 
     from telecine.evals.evaluation import evaluate
     from telecine.evals.report.terminal import show
+    from telecine.evals.tasks.video_mme import sweep as sweeping
+    from telecine.evals.tasks.video_mme.benchmark import MAX_TOKENS, Options, VideoMME, load
+    from telecine.evals.tasks.video_mme.entries import Selection
+    from telecine.evals.tasks.video_mme.prompt import QUESTION
     from telecine.evals.templates import read_template
-    from telecine.evals.video_mme import sweep as sweeping
-    from telecine.evals.video_mme.benchmark import MAX_TOKENS, Options, VideoMME, load
-    from telecine.evals.video_mme.entries import Selection
-    from telecine.evals.video_mme.prompt import QUESTION
 
     if sweep and (frames or blind):
         raise TelecineError("--sweep sets the frames, so it cannot go with --frames or --blind")

@@ -11,7 +11,7 @@ import pysubs2
 from numpy.typing import NDArray
 from PIL import Image, ImageDraw, ImageFont
 
-from telecine_server.decode.pyav.write import write_video
+from telecine_media.backends.pyav.write import write_video
 
 _FPS, _WIDTH, _HEIGHT = 12, 640, 360
 _NOTICE = "These clips and questions were made by `telecine demo`. They are not Video-MME.\n"

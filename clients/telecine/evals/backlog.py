@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from telecine.replicas import home
+from telecine._transport.replicas import home
 
 T = TypeVar("T")
 

@@ -17,7 +17,7 @@ from telecine.evals.findings import (
 )
 from telecine.evals.report import accuracy
 from telecine.evals.report.report import Report
-from telecine.evals.run_folder import Run, differences
+from telecine.evals.store import Run, differences
 
 _QUESTION_CHARACTERS = 70
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from telecine.evals.intervals import Estimate, proportion
+from telecine.evals.stats import Estimate, proportion
 
 
 @dataclass

@@ -5,13 +5,13 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
+from telecine._transport.connection import Link
+from telecine._transport.local_files import HASHED_AT_ONCE, LocalFiles
+from telecine._transport.replicas import Replicas
 from telecine.errors import RequestError, TelecineError
+from telecine.evals.backends.model import Model
 from telecine.evals.backlog import Backlog, Job
 from telecine.evals.group import Group
-from telecine.evals.models.model import Model
-from telecine.link import Link
-from telecine.local_files import HASHED_AT_ONCE, LocalFiles
-from telecine.replicas import Replicas
 
 Work = Callable[[Group, str, Model], Awaitable[None]]
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from telecine.evals.benchmark import Benchmark
-from telecine.evals.models.connection import Connection, connect
-from telecine.evals.models.model import Target
+from telecine.evals.backends.connection import Connection, connect
+from telecine.evals.backends.model import Target
 from telecine.evals.previews import save_previews
 from telecine.evals.report.files import write_report
 from telecine.evals.report.report import Report
+from telecine.evals.task import Benchmark
 
 PREVIEW_FRAMES = 8
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from telecine.evals import intervals
-from telecine.evals.intervals import Difference, Estimate
+from telecine.evals import stats
+from telecine.evals.stats import Difference, Estimate
 
 Status = Literal["correct", "wrong", "unreadable", "failed", "not judged"]
 Cell = str | Estimate | None
@@ -15,7 +15,7 @@ Cell = str | Estimate | None
 class Measure:
     name: str
     is_share: bool = True  # Whether each question scores 0 or 1.
-    within: intervals.Range = 0, 1
+    within: stats.Range = 0, 1
 
 
 @dataclass(frozen=True)
@@ -78,9 +78,7 @@ def having(outcomes: Iterable[Outcome], kind: str, label: str) -> list[Outcome]:
 
 def estimate(outcomes: Iterable[Outcome], measure: Measure) -> Estimate | None:
     scores = ((o.group, o.scores[measure.name]) for o in outcomes if measure.name in o.scores)
-    return (
-        intervals.proportion(scores) if measure.is_share else intervals.mean(scores, measure.within)
-    )
+    return stats.proportion(scores) if measure.is_share else stats.mean(scores, measure.within)
 
 
 def pairs(
@@ -107,4 +105,4 @@ def change(
         for old, new in pairs(before, after, measure)
     )
     reach = measure.within[1] - measure.within[0]
-    return intervals.paired(changes, (-reach, reach))
+    return stats.paired(changes, (-reach, reach))

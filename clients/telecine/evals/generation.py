@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 
 from telecine.evals.files import digest
-from telecine.query import Message, Query
+from telecine.types import Message, Query
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
-from telecine.evals.models.model import Model
-from telecine.query import Image, Query, Video
+from telecine.evals.backends.model import Model
+from telecine.types import Image, Query, Video
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from telecine.errors import RequestError, TelecineError
+from telecine.evals.backends.model import Model
 from telecine.evals.dispatch import Dispatcher
 from telecine.evals.files import digest, read_json, write_text
 from telecine.evals.group import Group
-from telecine.evals.models.model import Model
-from telecine.evals.pictures import data_url, thumbnail
+from telecine.evals.images import data_url, thumbnail
 from telecine.evals.progress import ProgressBar
-from telecine.evals.run_folder import Run
-from telecine.query import Image
+from telecine.evals.store import Run
+from telecine.types import Image
 
 _FRAME_SIDE, _IMAGE_SIDE = 192, 640
 _AT_ONCE = 2

@@ -9,13 +9,13 @@ from dataclasses import replace
 from functools import cache
 
 from telecine.errors import RequestError, TelecineError
+from telecine.evals.backends.model import Model
 from telecine.evals.dispatch import Dispatcher, first_error
 from telecine.evals.group import Group, Item
-from telecine.evals.models.model import Model
 from telecine.evals.progress import ProgressBar
-from telecine.evals.run_folder import Record, RunFolder, RunStopped
 from telecine.evals.sitting import SittingClock
-from telecine.query import Query
+from telecine.evals.store import Record, RunFolder, RunStopped
+from telecine.types import Query
 
 _KEPT_PROMPT_CHARACTERS = 2000
 

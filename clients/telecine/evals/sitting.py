@@ -8,10 +8,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Self
 
-from telecine.answer import ServerInfo
-from telecine.evals.models.model import Model
-from telecine.evals.run_folder import RunFolder, Sitting
-from telecine.replicas import Replicas
+from telecine._transport.replicas import Replicas
+from telecine.evals.backends.model import Model
+from telecine.evals.store import RunFolder, Sitting
+from telecine.types import ServerInfo
 from telecine_proto import __version__
 
 _NOTE_EVERY_SECONDS = 1

@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from telecine.answer import Receipt
-from telecine.evals.run_folder import Record, Sitting
+from telecine.evals.store import Record, Sitting
+from telecine.types import Receipt
 
 
 @dataclass(frozen=True)

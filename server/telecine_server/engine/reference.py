@@ -10,10 +10,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
 from telecine_kernels.cuts_reference import apply_cuts
-from telecine_server.admission import Admission
 from telecine_server.engine.base import Engine, EngineRequest, Step, VisualInput
 from telecine_server.models.family import Family
 from telecine_server.models.tower import TowerFamily
+from telecine_server.scheduler import Admission
 
 
 class TransformersEngine(Engine):

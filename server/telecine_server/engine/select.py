@@ -5,6 +5,7 @@ from importlib.util import find_spec
 
 import torch
 
+from telecine_server.config import Settings
 from telecine_server.device import has_c_compiler, why_no_gpu
 from telecine_server.engine.base import Engine
 from telecine_server.errors import CannotStart, first_line
@@ -12,7 +13,6 @@ from telecine_server.memory.plan import MemoryPlan
 from telecine_server.models.family import Family
 from telecine_server.models.general import General
 from telecine_server.models.lora import Lora
-from telecine_server.settings import Settings
 
 
 def engine_name(asked: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from telecine_server.decode.device_budget import AMPLE, LEAST, DeviceBudget
+from telecine_media.device_budget import AMPLE, LEAST, DeviceBudget
 from telecine_server.limits import RUNNING_QUERIES
 from telecine_server.memory.card import GIB, Card, gib
 from telecine_server.memory.footprint import Batch, Footprint

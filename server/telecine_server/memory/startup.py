@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
+from telecine_server.config import Settings
 from telecine_server.errors import CannotStart, first_line
 from telecine_server.memory.card import Card
 from telecine_server.memory.footprint import Footprint, footprint_of
@@ -14,7 +15,6 @@ from telecine_server.memory.plan import MemoryPlan, PlanOptions, plan_memory
 from telecine_server.memory.refusal import refusal
 from telecine_server.memory.weights import Weights
 from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.settings import Settings
 
 log = logging.getLogger(__name__)
 

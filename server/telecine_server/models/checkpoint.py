@@ -14,8 +14,8 @@ from huggingface_hub import get_safetensors_metadata, snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from telecine_server.errors import CannotStart, first_line
+from telecine_server.inputs.media_file import hash_file
 from telecine_server.logs import progress
-from telecine_server.media.file import hash_file
 
 # No pickles, since loading one runs it.
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model"]

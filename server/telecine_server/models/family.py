@@ -7,7 +7,7 @@ from typing import Any, Literal
 import torch
 from transformers import AutoConfig, AutoTokenizer
 
-from telecine_server.decode.index import FrameIndex
+from telecine_media.index import FrameIndex
 from telecine_server.errors import InvalidRequest
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.pixel_steps import PixelSteps

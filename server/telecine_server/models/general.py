@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from PIL import Image
 
-from telecine_server.decode.index import FrameIndex
+from telecine_media.index import FrameIndex
 from telecine_server.errors import OverLimit
 from telecine_server.limits import MAX_KEPT_FRAME_BYTES
 from telecine_server.models.checkpoint import Checkpoint

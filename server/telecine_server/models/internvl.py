@@ -3,7 +3,7 @@
 import torch
 from transformers import InternVLModel
 
-from telecine_server.decode.index import FrameIndex
+from telecine_media.index import FrameIndex
 from telecine_server.models.checkpoint import Checkpoint, digest
 from telecine_server.models.family import Kind, Layout, ModelOptions
 from telecine_server.models.tower import TowerFamily

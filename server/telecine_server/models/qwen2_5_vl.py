@@ -10,7 +10,7 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
     Qwen2_5_VisionTransformerPretrainedModel,
 )
 
-from telecine_server.decode.index import FrameIndex
+from telecine_media.index import FrameIndex
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.family import Layout, ModelOptions
 from telecine_server.models.qwen3_vl import Qwen3VL

@@ -11,10 +11,10 @@ from torch.nn.functional import linear
 from transformers import AutoModel
 from transformers.initialization import no_init_weights
 
-from telecine_server.decode.index import FrameIndex
+from telecine_media.index import FrameIndex
+from telecine_server.encode.host_pixels import resized
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.family import Layout, ModelOptions
-from telecine_server.models.host_pixels import resized
 from telecine_server.models.tower import TowerFamily
 from telecine_server.models.vision import metadata
 

@@ -5,7 +5,7 @@ from torch import nn
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolVLMVisionTransformer
 from transformers.models.smolvlm.video_processing_smolvlm import get_resize_output_image_size
 
-from telecine_server.decode.index import FrameIndex
+from telecine_media.index import FrameIndex
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.family import Layout, ModelOptions
 from telecine_server.models.tower import TowerFamily

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoProcessor
 from transformers.video_utils import VideoMetadata
 
-from telecine_server.decode.index import FrameIndex
+from telecine_media.index import FrameIndex
 from telecine_server.errors import CannotStart
 from telecine_server.models.checkpoint import Checkpoint
 from telecine_server.models.family import Conversation, Family, Kind, ModelOptions

@@ -1,7 +1,7 @@
 """Figures as text. Every score is shown out of 100."""
 
 from telecine.evals.findings import Cell
-from telecine.evals.intervals import Difference, Estimate
+from telecine.evals.stats import Difference, Estimate
 
 
 def figure(estimate: Estimate) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from telecine.evals.findings import Table
-from telecine.evals.intervals import Estimate
+from telecine.evals.stats import Estimate
 
 
 class Spoke(NamedTuple):

@@ -9,7 +9,7 @@ from telecine.evals.findings import Findings, estimate, having
 from telecine.evals.report.page import run_page
 from telecine.evals.report.report import Report
 from telecine.evals.report.text import markdown, write_csv
-from telecine.evals.run_folder import FORMAT_VERSION, Run
+from telecine.evals.store import FORMAT_VERSION, Run
 
 _ESTIMATE_COLUMNS = "condition", "measure", "by", "label", "value", "low", "high", "count"
 

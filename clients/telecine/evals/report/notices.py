@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
 from telecine.evals.findings import Findings, Outcome, spoken
-from telecine.evals.run_folder import Run
+from telecine.evals.store import Run
 
 _NAMED_CAUSES = 5
 _MANY = 0.25

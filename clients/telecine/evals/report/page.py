@@ -10,10 +10,10 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from telecine.evals.findings import estimate, spoken
-from telecine.evals.intervals import Estimate
 from telecine.evals.previews import read_preview
 from telecine.evals.report import cells, charts
 from telecine.evals.report.report import Report
+from telecine.evals.stats import Estimate
 
 
 @cache

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from telecine.evals.benchmark import read_findings
 from telecine.evals.findings import Findings, Table
-from telecine.evals.report import accuracy, conduct
+from telecine.evals.report import accuracy, run_tables
 from telecine.evals.report.notices import notices
-from telecine.evals.run_folder import Run
+from telecine.evals.store import Run
+from telecine.evals.task import read_findings
 from telecine.evals.throughput import Throughput, measure
 
 
@@ -33,10 +33,10 @@ class Report:
             list(notices(run, findings)),
             accuracy.overview(findings),
             [*accuracy.breakdowns(findings), *findings.tables],
-            conduct.throughput_table(speed),
-            conduct.replica_table(speed),
-            conduct.stage_table(speed),
-            conduct.provenance_table(run, findings),
+            run_tables.throughput_table(speed),
+            run_tables.replica_table(speed),
+            run_tables.stage_table(speed),
+            run_tables.provenance_table(run, findings),
         )
 
     @property

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 
+from telecine_server.config import Settings
 from telecine_server.engine.vllm.defaults import default_arguments
-from telecine_server.engine.vllm.marks import KERNELS, SHARED_TOKENS
+from telecine_server.engine.vllm.worker_protocol import KERNELS, SHARED_TOKENS
 from telecine_server.errors import CannotStart
 from telecine_server.memory.plan import MemoryPlan
 from telecine_server.models.family import Family
 from telecine_server.models.lora import Lora
 from telecine_server.models.tower import TowerFamily
-from telecine_server.settings import Settings
 
 _FIT_TO_MEMORY = -1
 _LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512

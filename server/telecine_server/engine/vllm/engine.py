@@ -14,7 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from telecine_server.admission import Admission
+from telecine_server.config import Settings
 from telecine_server.engine.base import Engine, EngineRequest, Step
 from telecine_server.engine.vllm.config import engine_config
 from telecine_server.engine.vllm.items import (
@@ -24,15 +24,15 @@ from telecine_server.engine.vllm.items import (
     processed_items,
     token_item,
 )
-from telecine_server.engine.vllm.marks import UNRANKED, wants_kernels
-from telecine_server.engine.vllm.shared_tokens import Lender
+from telecine_server.engine.vllm.shared_tokens import SharedTensorPool
+from telecine_server.engine.vllm.worker_protocol import UNRANKED, wants_kernels
 from telecine_server.errors import CannotStart, InvalidRequest, Unavailable
 from telecine_server.limits import DEFAULT_MAX_TOKENS, MAX_LOGPROBS
 from telecine_server.memory.plan import MemoryPlan
 from telecine_server.models.family import Family
 from telecine_server.models.general import General
 from telecine_server.models.lora import Lora
-from telecine_server.settings import Settings
+from telecine_server.scheduler import Admission
 from telecine_server.single_flight import SingleFlight
 from telecine_server.timing import Stopwatch
 
@@ -65,7 +65,7 @@ class VllmEngine(Engine):
         self._needs_priming = cache.enable_prefix_caching and (
             model.is_hybrid or model.get_sliding_window()
         )
-        self._lender, self._primings = Lender(), SingleFlight[int]()
+        self._lender, self._primings = SharedTensorPool(), SingleFlight[int]()
         self._last_prefix: Hashable = None
         self._kv_cache = Admission(cache.kv_cache_size_tokens or self.max_model_len)
         self._block_size: int = cache.block_size

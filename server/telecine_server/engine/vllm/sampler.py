@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from telecine_kernels.choice_head import choice_head
 from telecine_kernels.sampling import ROW_BLOCKS, Draws, sample_head, sample_logits
 from telecine_server.engine.vllm.head import proven_head
-from telecine_server.engine.vllm.marks import UNRANKED
+from telecine_server.engine.vllm.worker_protocol import UNRANKED
 
 log = logging.getLogger(__name__)
 

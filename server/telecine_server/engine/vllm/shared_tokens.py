@@ -41,7 +41,7 @@ def open_shared(handle: torch.Tensor) -> torch.Tensor:
         return torch.from_file(path, True, rows * width, dtype=_DTYPES[dtype]).view(rows, width)
 
 
-class Lender:
+class SharedTensorPool:
     """Shares each video's tokens once for all its questions."""
 
     def __init__(self) -> None:

@@ -8,8 +8,8 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
-from telecine_server.engine.vllm.marks import SHARED_TOKENS, wants_kernels
 from telecine_server.engine.vllm.model_hooks import take_shared_tokens
+from telecine_server.engine.vllm.worker_protocol import SHARED_TOKENS, wants_kernels
 from telecine_server.logs import log_to_stderr
 
 if current_platform.is_cpu():

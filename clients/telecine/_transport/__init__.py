@@ -1,0 +1,1 @@
+"""How the clients reach servers over gRPC."""

@@ -1,0 +1,105 @@
+"""Connects to a model wherever it is served, and runs questions on it."""
+
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, aclosing, asynccontextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from telecine._transport.channel import Credentials
+from telecine._transport.connection import Link, Links
+from telecine._transport.replicas import Replicas
+from telecine.errors import RequestError, TelecineError
+from telecine.evals import runner
+from telecine.evals.backends.model import Model, Target, is_url
+from telecine.evals.dispatch import Dispatcher
+from telecine.evals.group import Group
+from telecine.evals.store import RunFolder, open_run
+from telecine.types import Message, Query, ServerInfo
+
+
+@dataclass(frozen=True)
+class Connection:
+    target: Target
+    dispatcher: Dispatcher
+    info: ServerInfo
+    held: AsyncExitStack  # For whatever else should stay open as long as this does.
+
+    @property
+    def is_endpoint(self) -> bool:
+        return is_url(self.target.addresses[0])
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """All about the model that decides its answers."""
+        return {
+            "model_digest": self.info.model_digest,
+            "dtype": self.info.dtype,
+            "vision_dtype": self.info.vision_dtype,
+            "server_options": self.info.options,
+        }
+
+    async def _refuses(self, thinking: bool) -> bool:
+        """Whether a telecine server would refuse every question with thinking on, or off."""
+        model = next(iter(self.dispatcher.replicas.live.values()), None)
+        if not isinstance(model, Link):
+            return False
+        try:
+            _, rest = await model.begin(Query([Message("Hello")], max_tokens=1, thinking=thinking))
+            async for _ in rest:
+                pass
+        except RequestError as error:  # The run itself deals with any other failure.
+            return error.code == "INVALID_ARGUMENT" and "thinking" in error.message
+        return False
+
+    async def check_thinking(self, thinking: bool) -> None:
+        if await self._refuses(thinking):
+            raise TelecineError(
+                f"{self.info.model} has no thinking mode: leave out --thinking"
+                if thinking
+                else f"{self.info.model} always thinks first: run it with --thinking"
+            )
+
+    async def check_plain_answers(self, option: str) -> None:
+        """For a judge or a captioner, which is always asked with thinking off."""
+        if await self._refuses(thinking=False):
+            raise TelecineError(
+                f"{self.info.model} always thinks first: name another model with {option}"
+            )
+
+    def open_run(
+        self, path: Path, settings: dict[str, Any], **context: Any
+    ) -> AbstractContextManager[RunFolder]:
+        return open_run(path, settings | self.settings, {"server": asdict(self.info), **context})
+
+    async def run(self, groups: Sequence[Group], folder: RunFolder, label: str) -> None:
+        await runner.run(self.dispatcher, groups, folder, self.target.at_once, label)
+
+
+@asynccontextmanager
+async def connect(target: Target) -> AsyncIterator[Connection]:
+    if not all(map(is_url, target.addresses)) and (
+        target.model or target.key_env or target.requests_per_minute or target.extra_body
+    ):
+        raise TelecineError(
+            "a model's name, key, rate limit and extra body are for OpenAI-compatible URLs, "
+            f"such as http://HOST:PORT/v1, and {target.addresses[0]} is not one"
+        )
+    async with AsyncExitStack() as stack:
+        links = await stack.enter_async_context(aclosing(Links(Credentials())))
+        endpoints: dict[str, Model] = {}
+        for url in filter(is_url, dict.fromkeys(target.addresses)):
+            from telecine.evals.backends.endpoint import open_endpoint
+
+            endpoints[url] = await stack.enter_async_context(open_endpoint(url, target))
+        # An endpoint is given up only after its own retries, and is not waited for again.
+        replicas = Replicas[Model](
+            target.addresses,
+            lambda address, named: endpoints.get(address) or links.to(address, named),
+            patience=0 if endpoints else target.reconnect_seconds,
+            can_return=not endpoints,
+        )
+        stack.callback(replicas.close)
+        await replicas.ready()
+        dispatcher = Dispatcher(replicas, None if endpoints else links.files)
+        yield Connection(target, dispatcher, replicas.info, stack)

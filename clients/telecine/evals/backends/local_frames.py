@@ -1,0 +1,98 @@
+"""Decodes videos in this process's own workers, for endpoints that take only pictures."""
+
+import asyncio
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import AsyncIterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+from telecine._transport.wire import sampling_fields
+from telecine.errors import RequestError
+from telecine.evals.images import local_file
+from telecine.evals.store import RunStopped
+from telecine.types import FramePlan, Source, Video
+
+if TYPE_CHECKING:
+    from telecine_media.reader import MediaReader
+
+_QUALITY = 95
+
+
+class Frames(NamedTuple):
+    plan: FramePlan
+    pictures: list[bytes]
+
+
+class LocalFrames:
+    def __init__(self, videos_at_once: int) -> None:
+        self._stack, self._starting = AsyncExitStack(), asyncio.Lock()
+        self._reader: MediaReader | None = None
+        # A video's questions all want its frames at once, and share one decoding of them.
+        self.read = lru_cache(2 * videos_at_once)(self._start_reading)
+
+    async def close(self) -> None:
+        await self._stack.aclose()
+
+    def _start_reading(self, video: Video) -> "asyncio.Task[Frames]":
+        return asyncio.create_task(self._read(video))
+
+    async def _read(self, video: Video) -> Frames:
+        async with self._opened(video.source) as (reader, path):
+            from telecine_media.frame_sampling import FrameSampling, no_default
+            from telecine_media.thumbnails import jpeg_frames
+
+            sampling, index = FrameSampling(**sampling_fields(video)), await reader.index(path)
+            indices = sampling.pick(index, no_default)
+            height, width = sampling.size(index.track)
+            pictures = await jpeg_frames(reader, path, index, indices, (width, height), _QUALITY)
+        times = index.timestamps(indices)
+        return Frames(
+            FramePlan(indices, times, index.frame_count, index.duration, width, height), pictures
+        )
+
+    async def preview(self, source: Source, indices: Sequence[int], max_side: int) -> list[bytes]:
+        async with self._opened(source) as (reader, path):
+            from telecine_media.thumbnails import Thumbnails
+
+            return await Thumbnails(reader).make(path, indices, max_side)
+
+    @asynccontextmanager
+    async def _opened(self, source: Source) -> AsyncIterator[tuple["MediaReader", Path]]:
+        from telecine_media.errors import UserFacingError
+
+        try:
+            reader, file = await self._start(), local_file(source)
+            if isinstance(file, Path):
+                yield reader, file.resolve()
+                return
+            with tempfile.TemporaryDirectory(prefix="telecine-") as folder:
+                await asyncio.to_thread(_unpack, file, copy := Path(folder, "video"))
+                yield reader, copy
+        except UserFacingError as error:
+            raise RequestError(error.code, str(error)) from error
+
+    async def _start(self) -> "MediaReader":
+        async with self._starting:
+            if not self._reader:
+                try:
+                    from telecine_media.startup import open_reader
+                except ModuleNotFoundError as error:
+                    raise RunStopped(
+                        "sending videos to an endpoint needs telecine's frames extra, "
+                        f"and {error.name} is not installed"
+                    ) from error
+                self._reader = await self._stack.enter_async_context(open_reader("pyav"))
+        return self._reader
+
+
+def _unpack(member: zipfile.Path, target: Path) -> None:
+    try:
+        with member.open("rb") as packed, target.open("wb") as unpacked:
+            shutil.copyfileobj(packed, unpacked)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise RequestError("INVALID_ARGUMENT", f"cannot read {member}: {error}") from error

@@ -1,0 +1,44 @@
+"""What a benchmark needs of a model, and how a user names one."""
+
+from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from telecine.types import Answer, FramePlan, Query, ServerInfo, Source, Video
+
+Answerer = Callable[[Query], Awaitable[Answer]]
+
+
+class Model(Hashable, Protocol):
+    """One replica: the part of a Link that an Endpoint also has."""
+
+    address: str
+
+    async def info(self) -> ServerInfo: ...
+
+    async def plan(self, video: Video) -> FramePlan: ...
+
+    async def preview(
+        self, source: Source, frame_indices: Sequence[int], max_side: int
+    ) -> list[bytes]: ...
+
+    def batch(self) -> AbstractContextManager[Answerer]: ...
+
+
+@dataclass(frozen=True)
+class Target:
+    """One model, at one or more addresses. The fields from `model` to `extra_body` are for URLs."""
+
+    addresses: Sequence[str]
+    at_once: int = 8
+    model: str | None = None
+    key_env: str | None = None
+    requests_per_minute: float | None = None
+    extra_body: Mapping[str, Any] = field(default_factory=dict)
+    option_prefix: str = ""  # As in --judge-model, for naming the right option in a message.
+    reconnect_seconds: float = 0
+
+
+def is_url(address: str) -> bool:
+    return address.lower().startswith(("http://", "https://"))

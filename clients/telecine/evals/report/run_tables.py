@@ -1,0 +1,79 @@
+"""Tables of how a run went: its speed, and all that is needed to repeat it."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import astuple
+from typing import Any
+
+from telecine.evals.findings import Findings, Table, spoken
+from telecine.evals.store import Run
+from telecine.evals.throughput import Throughput
+
+
+def throughput_table(speed: Throughput) -> Table:
+    latency = ", ".join(f"{rank} {value:.2f}" for rank, value in speed.latency_seconds.items())
+    rows = [
+        ("Answers", f"{speed.questions} in {speed.seconds:.1f} s"),
+        ("Questions/s", f"{speed.questions_per_second:.2f}"),
+        ("Prompt tokens/s", f"{speed.prompt_tokens_per_second:.0f}"),
+        ("Generated tokens/s", f"{speed.generated_tokens_per_second:.1f}"),
+        ("Latency, s", latency),
+        ("Shared prefill, tokens", f"{speed.cached_prompt_tokens} of {speed.prompt_tokens}"),
+    ]
+    if speed.video_hours_per_second:
+        rows.insert(2, ("Hours of video/s", f"{speed.video_hours_per_second:.4f}"))
+    if any(speed.visual_cache.values()):
+        hits = ", ".join(f"{count} {source}" for source, count in speed.visual_cache.items())
+        rows.append(("Visual-token cache", f"{speed.cache_state}: {hits}"))
+    return Table("Throughput", ["", ""], rows)
+
+
+def replica_table(speed: Throughput) -> Table | None:
+    rows = [
+        (name, f"{each.questions / speed.questions:.0%}", *map(str, astuple(each)))
+        for name, each in speed.replicas.items()
+    ]
+    columns = ["", "Share", "Answers", "Videos or images", "Cache misses", "Prompt tokens"]
+    return Table("Replicas", columns, rows) if rows else None
+
+
+def stage_table(speed: Throughput) -> Table:
+    rows = [(stage, f"{seconds:.2f}") for stage, seconds in speed.stage_seconds.items()]
+    caption = "Stages overlap, so their seconds exceed the run's."
+    return Table("Seconds by stage", ["", ""], rows, caption)
+
+
+def provenance_table(run: Run, findings: Findings) -> Table:
+    facts = [("data", run.about.data), *_seen(run), *{**run.settings, **findings.settings}.items()]
+    if run.about.server:
+        server = vars(run.about.server) | {"replicas": len(run.about.server.replicas) or None}
+        facts += [(f"server {name}", value) for name, value in server.items()]
+    for number, sitting in run.sittings.items():
+        servers = [
+            " ".join(filter(None, (each.engine, each.device, each.version, each.model_revision)))
+            for each in sitting.servers
+        ]
+        about = sitting.model_dump() | {"seconds": round(sitting.seconds, 1), "servers": servers}
+        facts.append((f"sitting {number}", about))
+    rows = [(spoken(name), _text(value)) for name, value in facts if value not in ("", {}, None)]
+    return Table("To repeat this run", ["", ""], rows, is_detail=True)
+
+
+def _seen(run: Run) -> Iterator[tuple[str, Any]]:
+    """What the settings came to, which matters most where the model's own rule decided."""
+    answers = [record.answer for record in run.latest.values() if record.answer]
+    media = [each for answer in answers for each in answer.receipt.media]
+    plans = [each.plan for each in media if each.plan]
+    yield "frames seen", _span(len(plan.frame_indices) for plan in plans)
+    yield "pixels of a frame, before the model's resizing", _span(p.width * p.height for p in plans)
+    yield "visual tokens", _span(each.visual_tokens for each in media if each.visual_tokens)
+    yield "prompt tokens", _span(answer.receipt.prompt_tokens for answer in answers)
+
+
+def _span(values: Iterable[int]) -> str:
+    ordered = sorted(set(values))
+    return " to ".join(map(str, dict.fromkeys(ordered[:1] + ordered[-1:])))
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

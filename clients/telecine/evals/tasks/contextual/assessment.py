@@ -1,0 +1,71 @@
+"""All that happens to a run's answers once they exist: judging, metrics and the official files."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from telecine.errors import TelecineError
+from telecine.evals.backends.connection import Connection, connect
+from telecine.evals.files import write_json
+from telecine.evals.report.files import write_report
+from telecine.evals.report.report import Report
+from telecine.evals.store import Run, RunFolder, open_run
+from telecine.evals.tasks.contextual.dataset import Instruction, saved_items
+from telecine.evals.tasks.contextual.judging import Judge, judge_all, judges_of
+from telecine.evals.tasks.contextual.metrics import add_metrics
+from telecine.evals.tasks.contextual.ratings import read_ratings
+
+
+@dataclass
+class Assessment:
+    judge: Judge | None = None
+    metrics: Sequence[tuple[str, str]] = ()
+    ratings: Path | None = None
+    _connection: Connection | None = field(default=None, init=False)
+    _ratings: dict[str, float] | None = field(default=None, init=False)
+
+    async def prepare(self, items: Sequence[Instruction], model: str, held: AsyncExitStack) -> None:
+        """Finds every fault that it can, before any question is asked."""
+        if (self.judge or self.metrics or self.ratings) and not any(i.response for i in items):
+            raise TelecineError(
+                "the table has no references in a response column, so its answers cannot be "
+                "scored here: run it with no judge, metric or ratings, and submit responses.json"
+            )
+        if self.ratings:
+            self._ratings = read_ratings(self.ratings, model, {item.image_url for item in items})
+        if self.judge:
+            self._connection = await held.enter_async_context(connect(self.judge.target))
+            await self._connection.check_plain_answers("--judge")
+
+    async def apply(self, folder: RunFolder) -> None:
+        items, model = saved_items(folder), model_name(folder)
+        answers = {item.image_url: folder.answer(item.image_url) for item in items}
+        responses = {url: answer.text if answer else "" for url, answer in answers.items()}
+        write_json(folder.path / "responses.json", {model: responses})
+        if self._ratings:
+            write_json(folder.path / "ratings.json", {model: self._ratings})
+        if self.judge and self._connection:
+            await judge_all(self.judge, self._connection, items, folder)
+        for judged in judges_of(folder)[:1]:
+            # An item left out would drop from the leaderboard's denominator, and raise the score.
+            verdicts = {i.image_url: judged.verdict(i.image_url) for i in items if i.response}
+            marks = {url: int(bool(each and each.accepted)) for url, each in verdicts.items()}
+            write_json(folder.path / "judgments.json", {model: marks})
+        add_metrics(folder, items, self.metrics)
+
+
+def model_name(run: Run) -> str:
+    return run.about.server.model if run.about.server else "model"
+
+
+async def assess(path: Path, assessment: Assessment) -> Report:
+    """For a finished run. The model that answered is not needed."""
+    run = Run(path)
+    if run.settings.get("benchmark") != "contextual":
+        raise TelecineError(f"{path} is not a ConTextual run, and only those have a judge")
+    async with AsyncExitStack() as held:
+        await assessment.prepare(saved_items(run), model_name(run), held)
+        with open_run(path, {}, {}) as folder:
+            await assessment.apply(folder)
+            return write_report(folder)

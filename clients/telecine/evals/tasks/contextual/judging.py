@@ -1,0 +1,117 @@
+"""Has a model judge a run's answers. Each judge is a run within the run, and is kept."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from telecine.errors import TelecineError
+from telecine.evals.backends.connection import Connection
+from telecine.evals.backends.model import Target
+from telecine.evals.files import digest, read_json, write_json
+from telecine.evals.generation import Generation
+from telecine.evals.group import Group, Item
+from telecine.evals.store import Run, RunFolder
+from telecine.evals.tasks.contextual import verdicts
+from telecine.evals.tasks.contextual.dataset import Saved
+from telecine.evals.templates import fill
+from telecine.types import Image, Message, Query
+
+MAX_TOKENS = 512
+
+
+@dataclass(frozen=True)
+class Judge:
+    target: Target
+    template: str = verdicts.RUBRIC
+    sees_image: bool = False
+    max_tokens: int = MAX_TOKENS
+
+
+class Verdict(NamedTuple):
+    accepted: bool | None  # None if both replies were unreadable.
+    reasoning: str
+
+
+class Judged:
+    """One judge's verdicts on a run."""
+
+    def __init__(self, run: Run, name: str) -> None:
+        self.name, self._answers, self._replies = name, run, Run(run.path / "judges" / name)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        server = self._replies.about.server
+        return {"name": self.name, "model": server and server.model, **self._replies.settings}
+
+    @property
+    def failures(self) -> dict[str, str]:
+        return self._replies.failures
+
+    def verdict(self, url: str) -> Verdict | None:
+        """None if the judge has not replied."""
+        if not (answer := self._answers.answer(url)):
+            return None
+        if not answer.text.strip():
+            return Verdict(False, "An empty answer is not put to the judge.")
+        replies = [self._replies.answer(key) for key in (url, _retry_id(url))]
+        texts = [reply.text for reply in replies if reply]
+        accepted = verdicts.read_verdict(texts[-1]) if texts else None
+        if accepted is None and len(texts) < len(replies):
+            return None
+        return Verdict(accepted, "\n\nAsked again:\n".join(texts))
+
+
+def judges_of(run: Run) -> list[Judged]:
+    """The one used last comes first."""
+    path = run.path / "judges.json"
+    names = read_json(path, TypeAdapter(list[str]), "a list of judges") if path.exists() else []
+    return [Judged(run, name) for name in names]
+
+
+async def judge_all(
+    judge: Judge, connection: Connection, items: Sequence[Saved], run: RunFolder
+) -> None:
+    settings = {"prompt": judge.template, "image": judge.sees_image, "max_tokens": judge.max_tokens}
+    model = re.sub(r"[^\w.-]+", "-", connection.info.model.rstrip("/").rpartition("/")[2])
+    name = f"{model[:60].lstrip('.')}-{digest(settings, connection.settings)[:8]}"
+    generation = Generation(judge.max_tokens)
+
+    def query(item: Saved, response: str, unread: str | None = None) -> Query:
+        values = map(verdicts.inert, (item.instruction, item.response, response))
+        text = fill(judge.template, **dict(zip(verdicts.BLANKS, values, strict=True)))
+        if judge.sees_image and not item.image:
+            raise TelecineError("its image is missing")
+        messages = [Message([Image(item.image), text] if judge.sees_image and item.image else text)]
+        if unread is not None:
+            messages += [Message(unread or "…", "assistant"), Message(verdicts.REMINDER)]
+        return generation.query(item.image_url, messages)
+
+    answered = [
+        (item, answer.text)
+        for item in items
+        if item.response and (answer := run.answer(item.image_url)) and answer.text.strip()
+    ]
+    with connection.open_run(run.path / "judges" / name, settings) as replies:
+        first = [_alone(i.image_url, partial(query, i, response)) for i, response in answered]
+        await connection.run(first, replies, "verdicts")
+        again = [
+            _alone(_retry_id(item.image_url), partial(query, item, response, reply.text))
+            for item, response in answered
+            if (reply := replies.answer(item.image_url))
+            and verdicts.read_verdict(reply.text) is None
+        ]
+        await connection.run(again, replies, "unreadable verdicts")
+    others = [each.name for each in judges_of(run) if each.name != name]
+    write_json(run.path / "judges.json", [name, *others])
+
+
+def _alone(key: str, query: "partial[Query]") -> Group:
+    return Group(key, 0, [Item.asking(key, query)])
+
+
+def _retry_id(url: str) -> str:
+    return f"again {url}"

@@ -1,0 +1,93 @@
+"""Scores of an answer against its reference that need no judge."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.util import find_spec
+from typing import Any
+
+from pydantic import BaseModel, TypeAdapter
+
+from telecine.errors import TelecineError, first_line
+from telecine.evals.files import read_json, write_json
+from telecine.evals.store import Run
+from telecine.evals.tasks.contextual.dataset import Instruction
+
+ROUGE = "ROUGE-L"
+# By the name on the command line: the name shown, and the default model.
+LEARNED = {
+    "bertscore": ("BERTScore", "roberta-large"),
+    "bleurt": ("BLEURT", "Elron/bleurt-large-512"),
+}
+
+
+class Learned(BaseModel):
+    metric: str
+    model: str
+    scores: dict[str, float]  # By URL.
+
+    @property
+    def name(self) -> str:
+        """With the model, since scores by different models are not alike."""
+        return f"{LEARNED[self.metric][0]} ({self.model})"
+
+
+_KEPT = TypeAdapter(list[Learned])
+
+
+@cache
+def _rouge_scorer() -> Any:
+    from rouge_score.rouge_scorer import RougeScorer
+    from rouge_score.tokenizers import DefaultTokenizer
+
+    return RougeScorer(["rougeL"], tokenizer=DefaultTokenizer())
+
+
+def rouge_l(reference: str, response: str) -> float:
+    return float(_rouge_scorer().score(reference, response)["rougeL"].fmeasure)
+
+
+def parse_metrics(options: Sequence[str]) -> list[tuple[str, str]]:
+    """Each option is NAME or NAME=MODEL."""
+    wanted = []
+    for name, _, model in (option.partition("=") for option in options):
+        if name.lower() not in LEARNED:
+            raise TelecineError(f"--metric is {' or '.join(LEARNED)}, not {name!r}")
+        if not find_spec("bert_score"):
+            raise TelecineError("--metric needs telecine's metrics extra")
+        wanted.append((name.lower(), model or LEARNED[name.lower()][1]))
+    return wanted
+
+
+def kept_metrics(run: Run) -> list[Learned]:
+    path = run.path / "metrics.json"
+    return read_json(path, _KEPT, "a run's metrics") if path.exists() else []
+
+
+def add_metrics(run: Run, items: Sequence[Instruction], wanted: Sequence[tuple[str, str]]) -> None:
+    """Scores only the answers that have no score yet."""
+    kept = {(each.metric, each.model): each for each in kept_metrics(run)}
+    for metric, model in wanted:
+        learned = kept.setdefault((metric, model), Learned(metric=metric, model=model, scores={}))
+        pairs = {
+            item.image_url: (item.response, answer.text.strip())
+            for item in items
+            if item.response and item.image_url not in learned.scores
+            if (answer := run.answer(item.image_url))
+        }
+        learned.scores |= _score(metric, model, pairs)
+        write_json(run.path / "metrics.json", _KEPT.dump_python([*kept.values()]))
+
+
+def _score(metric: str, model: str, pairs: Mapping[str, tuple[str, str]]) -> dict[str, float]:
+    if not pairs:
+        return {}
+    from telecine.evals.tasks.contextual import learned_metrics
+
+    references, responses = zip(*pairs.values(), strict=True)
+    scorer = {"bertscore": learned_metrics.bertscore, "bleurt": learned_metrics.bleurt}[metric]
+    try:
+        return dict(zip(pairs, scorer(model, references, responses), strict=True))
+    except (OSError, ValueError) as error:
+        raise TelecineError(
+            f"{LEARNED[metric][0]} cannot use {model}: {first_line(error)}"
+        ) from error

@@ -1,0 +1,125 @@
+"""The interface of a video decoder, and the list of them."""
+
+import os
+import pkgutil
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Sequence
+from typing import TYPE_CHECKING, ClassVar, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from telecine_media.backends import cuda
+from telecine_media.backends.decoder_cache import DecoderCache
+from telecine_media.backends.gpu import Gpu, surface_bytes
+from telecine_media.errors import UserFacingError
+from telecine_media.index import Run, Track
+from telecine_media.workers.device_slot import DeviceFrame, Layout, frame_bytes
+
+if TYPE_CHECKING:
+    import torch
+
+# uint8, in host memory or on the GPU. Either upright RGB, [height, width, 3], or the Y, Cb and Cr
+# planes of the stored picture: [3 * height / 2, width] in 4:2:0, or [3 * height, width] in 4:4:4.
+Frame: TypeAlias = "NDArray[np.uint8] | torch.Tensor"
+# The frames of a job, as they are in the worker.
+Decoded: TypeAlias = Generator[NDArray[np.uint8] | DeviceFrame, None, None]
+
+# Each is imported only when it is wanted.
+DECODERS = {
+    "pyav": "telecine_media.backends.pyav.cpu:CpuDecoder",
+    "nvdec": "telecine_media.backends.pyav.nvdec:NvdecDecoder",
+    "dali": "telecine_media.backends.dali:DaliDecoder",
+    "decord": "telecine_media.backends.decord:DecordDecoder",
+}
+# Decodes whatever the others cannot, and is what they are checked against.
+REFERENCE = "pyav"
+# Preferred first. These give the very same planes, so they can share the runs of one video.
+AUTO = ("nvdec", REFERENCE)
+
+_MOST_CPU_WORKERS = 32
+_GPU_SIDES = range(144, 4096 + 1)  # Every NVDEC since Ampere takes these.
+
+
+class NeedsRestart(UserFacingError):
+    """The job can run only in a new process."""
+
+
+class Decoder(ABC):
+    """An instance serves one thread of a worker. The class's own methods also run in the server."""
+
+    gives_planes: ClassVar[bool] = False  # On the CPU. On the GPU, every decoder does.
+    runs_per_job: ClassVar[int] = 1  # On the CPU.
+    gpu_codecs: ClassVar[Sequence[str]] = ()
+    gpu_layout: ClassVar[Layout] = "i420"
+    gpu_surfaces: ClassVar[int] = 0  # The most device memory that a job takes, in surfaces.
+
+    def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
+        """On the GPU it gets the cache that the process's threads share."""
+        self.gpu_cache = gpu_cache
+        self.stream = cuda.new_stream() if gpu_cache else 0
+        self.frames_decoded = 0
+
+    @staticmethod
+    def worker_count() -> int:
+        """On the CPU. On the GPU there is a thread for each engine."""
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        return min(cores or 1, _MOST_CPU_WORKERS)
+
+    @staticmethod
+    def missing_from_host() -> str | None:
+        """What this host lacks for the decoder to run, if anything, and how to get it."""
+        return None
+
+    @classmethod
+    def may_use_gpu(cls) -> bool:
+        return bool(cls.gpu_codecs) and cuda.has_nvdec_driver()
+
+    @staticmethod
+    def is_built_for_gpu() -> bool:
+        """This runs only in a worker, so it may import the decoder's library."""
+        return True
+
+    @classmethod
+    def device_bytes(cls, track: Track) -> int:
+        return cls.gpu_surfaces * surface_bytes(track)
+
+    @classmethod
+    def refusal(cls, track: Track, gpu: Gpu | None) -> str | None:
+        """Why the decoder cannot give this track's frames, if it cannot."""
+        if not gpu:
+            return None
+        if refusal := format_refusal(track, cls.gpu_codecs):
+            return refusal
+        if track.codec not in gpu.codecs:
+            return f"does not decode {track.codec} on this GPU"
+        size = f"{track.stored_width}x{track.stored_height}"
+        if track.width not in _GPU_SIDES or track.height not in _GPU_SIDES:
+            return f"does not decode frames of {size}"
+        nbytes = frame_bytes(cls.gpu_layout, track.height, track.width)
+        if nbytes > gpu.slot_bytes or cls.device_bytes(track) > gpu.decoder_bytes:
+            return f"does not decode frames of {size} in the GPU memory that is left for it"
+        return None
+
+    @staticmethod
+    def conceals_damage(track: Track) -> bool:
+        """Whether it may patch up a damaged frame of this track without saying so."""
+        return False
+
+    @abstractmethod
+    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:
+        """Yield the wanted frames in order, and count all that is decoded in `frames_decoded`."""
+
+
+def decoder_class(name: str) -> type[Decoder]:
+    found: type[Decoder] = pkgutil.resolve_name(DECODERS[name])
+    return found
+
+
+def format_refusal(track: Track, codecs: Sequence[str]) -> str | None:
+    """For decoders that are exact for 8-bit 4:2:0 only."""
+    if track.codec in codecs and track.is_420:
+        return None
+    size = f"{track.stored_width}x{track.stored_height}"
+    kind = "interlaced " if track.interlaced else ""
+    return f"does not decode {kind}{track.codec} in {track.pixel_format} at {size}"

@@ -1,0 +1,88 @@
+"""The `decord` decoder: planes on the GPU with deploy/build-decord.sh, or else RGB on the CPU."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Sequence
+from importlib.util import find_spec
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from telecine_media.backends.base import Decoder
+from telecine_media.backends.clip_decoder import ClipDecoder
+from telecine_media.backends.decoder_cache import DecoderCache
+from telecine_media.backends.pyav.clips import Clip
+from telecine_media.index import Track
+from telecine_media.workers.device_slot import DeviceFrame, Plane
+
+T = TypeVar("T")
+
+_MOST_CPU_WORKERS = 7
+# The share of frames that it may replace with the one before. With 0, there is no limit at all.
+_NO_REPEATS = 1e-9
+# At a clip's end it polls its decoder this many times for a frame. The default is over in about a
+# millisecond, which a busy GPU often exceeds.
+_POLLS_AT_END = 10**8
+
+
+def _library() -> Any:
+    os.environ["DECORD_EOF_RETRY_MAX"] = str(_POLLS_AT_END)  # It is read as the library loads.
+    import decord
+
+    return decord
+
+
+class DecordDecoder(ClipDecoder):
+    name = "decord"
+    cpu_codecs = "h264", "hevc", "vp9", "mpeg4"
+    gpu_codecs = "h264", "hevc"
+    gpu_surfaces = 22 + 2 * 32  # Its decoder's, and a buffer of RGB size for each queued packet.
+
+    def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
+        super().__init__(gpu_cache)
+        self._decord = _library()
+
+    @staticmethod
+    def worker_count() -> int:
+        return min(Decoder.worker_count(), _MOST_CPU_WORKERS)
+
+    @staticmethod
+    def missing_from_host() -> str | None:
+        installed = find_spec("decord")
+        return None if installed else "decord is not installed: install telecine's decord extra"
+
+    @staticmethod
+    def is_built_for_gpu() -> bool:
+        """Any other CUDA build converts every video as BT.601, so it is used on the CPU."""
+        return hasattr(_library()._ffi.base._LIB, "telecine_gives_planes")
+
+    def decode_on_cpu(self, clips: Sequence[Clip]) -> Iterator[NDArray[np.uint8]]:
+        for clip in clips:
+            yield from self._read(clip, self._decord.cpu(0), lambda frame: frame.asnumpy())
+
+    def decode_on_gpu(self, clip: Clip, track: Track) -> Iterator[DeviceFrame]:
+        height, width = clip.size
+
+        def describe(frame: Any) -> DeviceFrame:
+            # The planes fill the first half of a buffer that has the shape of an RGB frame.
+            self.check_shape(frame.shape, clip.size)
+            planes = Plane(frame.handle.contents.data, width, width, 3 * height // 2)
+            return DeviceFrame("i420", height, width, [planes], self.stream)
+
+        return self._read(clip, self._decord.gpu(0), describe)
+
+    def _read(self, clip: Clip, device: Any, convert: Callable[[Any], T]) -> Iterator[T]:
+        decord, frame, position = self._decord, None, 0
+        try:
+            data = io.BytesIO(clip.data)
+            reader = decord.VideoReader(data, device, num_threads=1, fault_tol=_NO_REPEATS)
+            for wanted in clip.wanted:
+                if wanted > position:
+                    reader.skip_frames(wanted - position)
+                frame, position = reader.next(), wanted + 1
+                yield convert(frame)
+        except (decord.DECORDError, decord.DECORDLimitReachedError, StopIteration) as error:
+            raise RuntimeError(str(error)) from error
+        finally:
+            del frame  # A GPU frame returns to its reader's pool, so it must not outlive it.

@@ -1,0 +1,134 @@
+"""The `nvdec` decoder: FFmpeg on an NVIDIA GPU's video engines. Planes stay on the device."""
+
+import time
+from contextlib import AbstractContextManager
+from typing import Any
+
+from av.codec.context import CodecContext
+from av.codec.hwaccel import HWAccel
+from av.packet import Packet
+from av.video.codeccontext import VideoCodecContext
+from av.video.frame import VideoFrame
+
+from telecine_media.backends import cuda
+from telecine_media.backends.gpu import surface_bytes, surface_pixels
+from telecine_media.backends.pyav import internals
+from telecine_media.backends.pyav.hidden_frames import has_hidden_frame
+from telecine_media.backends.pyav.runs import RunDecoder
+from telecine_media.backends.pyav.source import Source, use_source
+from telecine_media.errors import InvalidRequest
+from telecine_media.index import Track
+from telecine_media.workers.device_slot import DeviceFrame, Plane
+
+_MOST_SURFACES = 32  # NVDEC's own limit.
+_OTHER_SURFACES = 4  # The one that a frame is mapped to, and FFmpeg's copies of wanted frames.
+_CODECS_WITH_STATUS = ("h264", "hevc")  # NVDEC reports damage in no others.
+_POLL_SECONDS = 0.0002
+
+
+class NvdecSource(Source):
+    """It has a codec context of its own, because the container's would decode AV1 on the CPU."""
+
+    def __init__(self, path: str, track: Track, cuda_stream: int) -> None:
+        super().__init__(path, track)
+        self.cuda_stream = cuda_stream
+        self._unchecked: internals.Picture | None = None
+        context: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
+        hwaccel = HWAccel("cuda", allow_software_fallback=False, options=context, is_hw_owned=True)
+        codec, template = CodecContext.create(track.codec, "r", hwaccel), self.stream.codec_context
+        if not (isinstance(codec, VideoCodecContext) and codec.is_hwaccel):
+            raise InvalidRequest(f"this FFmpeg does not decode {track.codec} with NVDEC")
+        codec.extradata, codec.thread_count = template.extradata, 1
+        codec.width, codec.height = template.width, template.height
+        # PyAV presets "cuda", and FFmpeg's AV1 decoder then takes NVDEC to be set up already.
+        codec.pix_fmt = track.pixel_format
+        # A stream that grew part-way would take more device memory than was set aside.
+        codec.options = {"max_pixels": str(surface_pixels(track))}
+        internals.set_stream(codec, cuda_stream)
+        self._codec = codec
+
+    @property
+    def codec(self) -> VideoCodecContext:
+        return self._codec
+
+    @property
+    def cost(self) -> int:
+        return (internals.surface_count(self.codec) + _OTHER_SURFACES) * surface_bytes(self.track)
+
+    def close(self) -> None:
+        super().close()
+        del self._codec  # This frees the surfaces.
+
+    def flush(self) -> None:
+        self.codec.flush_buffers()
+        self._unchecked = None
+
+    def decode(self, packet: "Packet[Any] | None", is_wanted: bool = True) -> list[VideoFrame]:
+        # A hidden frame would keep its packet's mark, and be dropped when a wanted one shows it.
+        if packet and not is_wanted and not has_hidden_frame(self.track.codec, packet):
+            internals.discard(packet)
+        frames = self._frames(packet)
+        # Each picture is checked once the next is queued, so that the engine always has work.
+        if picture := internals.take_picture(self.codec):
+            self.frames_decoded += 1
+            previous, self._unchecked = self._unchecked, picture
+            # If its surface has been reused already, nothing was made from the previous picture.
+            if previous and previous != picture and previous.decoder == picture.decoder:
+                self._check(previous)
+        # Where unreferenced pictures are decoded too, the next one could take this surface.
+        if self._unchecked and (frames or not self.can_skip):
+            self._check(self._unchecked)
+            self._unchecked = None
+        return frames
+
+    def _check(self, picture: internals.Picture) -> None:
+        """NVDEC patches up a damaged picture, and FFmpeg never asks whether it had to."""
+        if self.track.codec not in _CODECS_WITH_STATUS:
+            return
+        while (is_damaged := cuda.is_damaged(*picture)) is None:
+            time.sleep(_POLL_SECONDS)
+        if is_damaged:
+            raise InvalidRequest("the video is damaged: NVDEC met an error in a frame")
+
+
+class NvdecDecoder(RunDecoder):
+    gpu_codecs = "h264", "hevc", "vp9", "av1"
+    gpu_layout = "nv12"
+    gpu_surfaces = _MOST_SURFACES + _OTHER_SURFACES
+
+    @staticmethod
+    def missing_from_host() -> str | None:
+        if cuda.has_nvdec_driver():
+            return None
+        return (
+            "it needs an NVIDIA driver with libnvcuvid.so.1, which a container gets by having "
+            "video in NVIDIA_DRIVER_CAPABILITIES"
+        )
+
+    @staticmethod
+    def is_built_for_gpu() -> bool:
+        internals.check()
+        return True
+
+    @staticmethod
+    def conceals_damage(track: Track) -> bool:
+        return track.codec not in _CODECS_WITH_STATUS
+
+    def open(self, path: str, track: Track) -> AbstractContextManager[Source]:
+        assert self.gpu_cache
+        return use_source(
+            self.gpu_cache,
+            path,
+            lambda: NvdecSource(path, track, self.stream),
+            self.device_bytes(track),
+        )
+
+    def convert(self, frame: VideoFrame, source: Source, planes: bool) -> DeviceFrame:
+        assert isinstance(source, NvdecSource)
+        height, width = source.track.stored_height, source.track.stored_width
+        if (frame.height, frame.width) != (height, width):
+            raise InvalidRequest("nvdec does not decode a video whose size changes part-way")
+        if not (frame.sw_format and frame.sw_format.name == "nv12"):
+            raise InvalidRequest("nvdec does not decode a video whose format changes part-way")
+        nv12 = [Plane(p.buffer_ptr, p.line_size, width, p.height) for p in frame.planes]
+        return DeviceFrame("nv12", height, width, nv12, source.cuda_stream)

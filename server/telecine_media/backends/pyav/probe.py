@@ -1,0 +1,121 @@
+"""Builds a video's frame index, by the cheapest means that gives every frame's time."""
+
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+from av.container import InputContainer
+from av.stream import Disposition
+from av.video.reformatter import ColorRange
+from av.video.stream import VideoStream
+
+from telecine_media.backends.pyav.container import (
+    check_codec,
+    demux,
+    open_container,
+    read_only,
+    reporting_damage,
+)
+from telecine_media.backends.pyav.packets import Packets, read_packets
+from telecine_media.errors import InvalidRequest, OverLimit
+from telecine_media.index import FrameIndex, Track
+from telecine_media.integrity import check_whole
+from telecine_media.limits import MAX_SIDE
+
+# Codecs with one frame in each packet. Others have hidden, packed or empty frames.
+_FRAME_PER_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "prores", "ffv1"}
+# Containers that store presentation times. For the others FFmpeg guesses, wrongly with B-frames.
+_TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts", "ivf"}
+
+
+def probe(path: str) -> FrameIndex:
+    with reporting_damage():
+        with open_container(path) as container:
+            kind = container.format.name.split(",")[0]
+            check_whole(path, kind)
+            track, first_pts, step = _first_look(container)
+        if first_pts is not None and _packets_are_timed_frames(track, kind):
+            packets = read_packets(path, track.stream)
+            if packets and (index := _from_packets(track, packets, first_pts, step)):
+                return index
+        return _by_decoding(path, track, step)
+
+
+def first_frame_seconds(path: str) -> float:
+    """On the container's clock, which its other streams share."""
+    with open_container(path) as container:
+        track, first_pts, _ = _first_look(container)
+    return float((first_pts or 0) * Fraction(*track.time_base))
+
+
+def _first_look(container: InputContainer) -> tuple[Track, int | None, int]:
+    """The track, its first frame's time, and the usual time between frames."""
+    stream = read_only(container, _best_video_stream(container).index)
+    if max(stream.width, stream.height) > MAX_SIDE:
+        raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_SIDE} pixels a side")
+    # Only a decoded frame tells the rotation, and where the decodable frames begin.
+    stream.thread_count = 1
+    first = next(container.decode(stream), None)
+    if first is None or stream.time_base is None:
+        raise InvalidRequest("the video has no frames that can be decoded")
+    aspect = stream.sample_aspect_ratio or Fraction(1)
+    track = Track(
+        stream=stream.index,
+        codec=stream.codec_context.codec.canonical_name,
+        pixel_format=first.format.name,
+        stored_width=first.width,
+        stored_height=first.height,
+        pixel_aspect=(aspect.numerator, aspect.denominator),
+        matrix=first.colorspace,
+        full_range=first.color_range == ColorRange.JPEG or first.format.name.startswith("yuvj"),
+        quarter_turns=round(first.rotation / 90) % 4,
+        time_base=(stream.time_base.numerator, stream.time_base.denominator),
+        end_pts=0,
+        seekable=False,
+        interlaced=first.interlaced_frame,
+    )
+    step = max(round(1 / ((stream.guessed_rate or 25) * Fraction(*track.time_base))), 1)
+    return track, first.pts, step
+
+
+def _packets_are_timed_frames(track: Track, container: str) -> bool:
+    if track.interlaced and (track.codec, container) == ("h264", "mpegts"):
+        return False  # Each field may have a packet of its own.
+    one_each = track.codec in _FRAME_PER_PACKET or (track.codec, container) == ("mpeg4", "mov")
+    return one_each and container in _TIMED_CONTAINERS
+
+
+def _best_video_stream(container: InputContainer) -> VideoStream:
+    stream = container.streams.best("video")
+    if not isinstance(stream, VideoStream) or stream.disposition & Disposition.attached_pic:
+        raise InvalidRequest("the file has no video track")
+    check_codec(stream)
+    return stream
+
+
+def _from_packets(track: Track, packets: Packets, first_pts: int, step: int) -> FrameIndex | None:
+    """None where timestamps repeat or jump back, as in recordings joined end to end."""
+    shown = ~packets.discarded & (packets.pts >= first_pts)
+    pts, keyframes = np.sort(packets.pts[shown]), packets.pts[packets.keyframe]
+    ordered = np.diff(np.sort(packets.pts)).all() and (np.diff(keyframes) > 0).all()
+    if not (ordered and len(pts) and len(keyframes) and keyframes[0] <= pts[0] == first_pts):
+        return None
+    end_pts = int(pts[-1]) + (packets.last_duration or step)
+    return FrameIndex(replace(track, end_pts=end_pts, seekable=True), pts, keyframes)
+
+
+def _by_decoding(path: str, track: Track, step: int) -> FrameIndex:
+    stamps: list[int | None] = []
+    is_keyframe, duration = [], 0
+    with open_container(path) as container:
+        packets = demux(container, read_only(container, track.stream))
+        for frame in (frame for packet in packets for frame in packet.decode()):
+            stamps.append(frame.pts)
+            is_keyframe.append(frame.key_frame)
+            duration = frame.duration
+    if None in stamps or len(set(stamps)) < len(stamps):
+        pts, duration = np.arange(len(stamps)) * step, step
+    else:
+        pts = np.sort(np.array(stamps, np.int64))
+    end_pts = int(pts[-1]) + (duration or step)
+    return FrameIndex(replace(track, end_pts=end_pts), pts, pts[is_keyframe])

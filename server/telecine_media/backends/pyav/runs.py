@@ -1,0 +1,79 @@
+"""Decodes keyframe runs with FFmpeg, on the CPU or a hardware decoder."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager
+
+import numpy as np
+from av.video.frame import VideoFrame
+from numpy.typing import NDArray
+
+from telecine_media.backends.base import Decoded, Decoder
+from telecine_media.backends.pyav.source import Source
+from telecine_media.errors import InvalidRequest
+from telecine_media.index import Run, Track
+from telecine_media.workers.device_slot import DeviceFrame
+
+
+class RunDecoder(Decoder):
+    gives_planes = True
+
+    @abstractmethod
+    def open(self, path: str, track: Track) -> AbstractContextManager[Source]: ...
+
+    @abstractmethod
+    def convert(
+        self, frame: VideoFrame, source: Source, planes: bool
+    ) -> NDArray[np.uint8] | DeviceFrame: ...
+
+    def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:
+        with self.open(path, track) as source:
+            source.frames_decoded = 0
+            for run in runs:
+                frames = self._seek(source, run) if track.seekable else self._count(source, run)
+                for index in run.indices:
+                    frame = next(frames, None)
+                    if frame is None:
+                        raise InvalidRequest(f"the video is damaged: frame {index} does not decode")
+                    yield self.convert(frame, source, planes)
+            self.frames_decoded += source.frames_decoded
+
+    def _count(self, source: Source, run: Run) -> Iterator[VideoFrame]:
+        wanted, is_spoilt = set(run.indices), False
+        frames = (frame for packet in source.from_start() for frame in source.decode(packet))
+        for index, frame in enumerate(frames):
+            is_spoilt = frame.is_corrupt or (is_spoilt and not frame.key_frame)
+            if index in wanted:
+                if is_spoilt:
+                    return
+                yield frame
+
+    def _seek(self, source: Source, run: Run) -> Iterator[VideoFrame]:
+        remaining = run.pts[::-1]
+        for attempt, keyframe in enumerate(run.keyframes):
+            if not remaining:
+                return
+            for frame in self._feed(source, keyframe, set(remaining), skip=attempt == 0):
+                # What follows a patched-up frame copies the patches, and is not marked itself.
+                if frame.is_corrupt and remaining and keyframe <= (frame.pts or 0) <= remaining[-1]:
+                    break
+                if remaining and frame.pts == remaining[-1] and not frame.is_corrupt:
+                    remaining.pop()
+                    yield frame
+
+    def _feed(
+        self, source: Source, keyframe: int, unfed: set[int], skip: bool
+    ) -> Iterator[VideoFrame]:
+        """Decode from the keyframe until every wanted packet is in, then drain the decoder."""
+        for packet in source.from_keyframe(keyframe):
+            if not packet.size:
+                continue
+            if packet.is_corrupt:
+                raise InvalidRequest("the video is damaged: part of a frame is missing")
+            is_wanted = not skip or packet.pts in unfed
+            source.codec.skip_frame = "NONREF" if source.can_skip and not is_wanted else "DEFAULT"
+            yield from source.decode(packet, is_wanted)
+            unfed.discard(packet.pts)
+            if not unfed:
+                break
+        yield from source.decode(None)

@@ -1,0 +1,120 @@
+"""Which frames of a video to take, and at what size. No decoder has a say in this."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import numpy as np
+
+from telecine_media.errors import InvalidRequest, OverLimit
+from telecine_media.index import FrameIndex, Track
+from telecine_media.limits import MAX_FRAMES, MAX_SIDE
+
+Rule = Callable[[FrameIndex], list[int]]
+
+
+@dataclass(frozen=True)
+class FrameSampling:
+    """The fields of the protocol's Video, which documents them."""
+
+    frame_count: int | None = None
+    fps: float | None = None
+    segment_middles: bool = False
+    times: Sequence[float] = ()
+    start: float = 0.0
+    end: float | None = None
+    max_pixels: int | None = None
+    snap_to_keyframes: bool = False
+    square_pixels: bool = False
+
+    def __post_init__(self) -> None:
+        count, end = self.frame_count, math.inf if self.end is None else self.end
+        for holds, complaint in [
+            (
+                count is None or 1 <= count <= MAX_FRAMES,
+                f"frame_count must be from 1 to {MAX_FRAMES}, not {count}",
+            ),
+            (self.fps is None or 0 < self.fps < math.inf, f"fps must be above 0, not {self.fps}"),
+            (self.max_pixels is None or self.max_pixels > 0, "max_pixels must be at least 1"),
+            (0 <= self.start < end, "start must be at least 0, and before end"),
+            (len(self.times) <= MAX_FRAMES, f"there may be at most {MAX_FRAMES} times"),
+            (
+                not (self.times and (count or self.fps)),
+                "times cannot go with a frame count or fps",
+            ),
+            (
+                not self.segment_middles or (count and not self.fps),
+                "segment_middles needs a frame count, and no fps",
+            ),
+        ]:
+            if not holds:
+                raise InvalidRequest(complaint)
+
+    def pick(self, index: FrameIndex, default: Rule) -> list[int]:
+        """Ascending, distinct frames. Every rule sees only the stretch from start to end."""
+        first = index.frames_before(self.start)
+        stop = index.frame_count if self.end is None else index.frames_before(self.end)
+        if first >= stop:
+            raise InvalidRequest(
+                f"no frame lies from start to end: the video lasts {index.duration:.3f} s"
+            )
+        end_pts = int(index.pts[stop]) if stop < index.frame_count else index.track.end_pts
+        stretch = FrameIndex(
+            replace(index.track, end_pts=end_pts), index.pts[first:stop], index.keyframes
+        )
+        if self.times:
+            frames = self._at_times(index)
+        else:
+            frames = [first + frame for frame in self._by_rule(stretch, default)]
+        if self.snap_to_keyframes:
+            keyframes = first + np.flatnonzero(np.isin(stretch.pts, index.keyframes))
+            frames = _nearest(keyframes, frames) if len(keyframes) else frames
+        if len(frames := sorted(set(frames))) > MAX_FRAMES:
+            raise InvalidRequest(f"that is {len(frames)} frames; the limit is {MAX_FRAMES}")
+        return frames
+
+    def _by_rule(self, index: FrameIndex, default: Rule) -> list[int]:
+        count = self.frame_count
+        if self.fps:
+            fps = min(self.fps, 1e6)
+            if count and round(index.duration * fps, 6) > count:
+                return index.spread_evenly(count)
+            # A frame is taken if a tick of the rate falls while it is showing.
+            edges = np.append(index.pts, index.track.end_pts) - index.pts[0]
+            ticks = np.ceil((edges * (fps * index.seconds_per_tick)).round(6))
+            return [0, *np.flatnonzero(np.diff(ticks)).tolist()]
+        if count and self.segment_middles and count < index.frame_count:
+            size = (index.frame_count - 1) / count
+            return [(round(size * i) + round(size * (i + 1))) // 2 for i in range(count)]
+        return index.spread_evenly(count) if count else default(index)
+
+    def _at_times(self, index: FrameIndex) -> list[int]:
+        end = index.duration if self.end is None else min(self.end, index.duration)
+        for time in self.times:
+            if not self.start <= time <= end:
+                raise InvalidRequest(f"the time {time:g} s is not from {self.start:g} to {end:g} s")
+        return [index.frame_at(time) for time in self.times]
+
+    def size(self, track: Track) -> tuple[int, int]:
+        """The height and width of an upright frame as the model's processor gets it."""
+        height, width = track.stored_height, track.stored_width
+        if self.square_pixels:
+            width = max(round(width * Fraction(*track.pixel_aspect)), 1)
+            if width > MAX_SIDE:
+                raise OverLimit(f"square pixels would make frames {width} wide, over {MAX_SIDE}")
+        if (budget := self.max_pixels) and height * width > budget:
+            shrink = math.sqrt(budget / (height * width))
+            height = min(max(int(height * shrink), 1), budget)
+            width = max(min(int(width * shrink), budget // height), 1)
+        return (width, height) if track.quarter_turns % 2 else (height, width)
+
+
+def no_default(index: FrameIndex) -> list[int]:
+    raise InvalidRequest("with no model to pick the frames, give --frames, --fps or --times")
+
+
+def _nearest(candidates: np.ndarray, frames: list[int]) -> list[int]:
+    halfway = (candidates[:-1] + candidates[1:]) / 2
+    nearest: list[int] = candidates[np.searchsorted(halfway, frames)].tolist()
+    return nearest

@@ -1,0 +1,156 @@
+"""One reading of a video: its runs spread over the workers, and its frames put back in order."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncGenerator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+from telecine_media import limits
+from telecine_media.backends.base import Frame, NeedsRestart, decoder_class
+from telecine_media.errors import UserFacingError
+from telecine_media.index import FrameIndex, Run
+from telecine_media.workers.pool import WorkerPool
+from telecine_media.workers.process import Receiver
+from telecine_media.workers.scheduler import Ticket
+from telecine_server import metrics
+
+log = logging.getLogger(__name__)
+
+_WORKERS_PER_BUDGET = 8
+
+# A job's frames, and then None or the error that ended it.
+_Frames: TypeAlias = "asyncio.Queue[Frame | Exception | None]"
+
+
+@dataclass(frozen=True)
+class Route:
+    """How one video is decoded."""
+
+    decoders: Sequence[str]  # They share its runs, by their pace.
+    planes: bool  # Whether the frames come as planes, and not as RGB.
+    colour: str  # Names whatever converts to RGB, since converters round differently.
+    fallback: str | None = None  # Gives the same frames, and takes over when another fails.
+
+
+class _Job(NamedTuple):
+    size: int
+    frames: _Frames
+    task: asyncio.Task[None]
+
+
+class VideoRead:
+    """Iterate over it once. It decodes a bounded way ahead, and closing the iterator stops it."""
+
+    def __init__(
+        self, pool: WorkerPool, path: Path, index: FrameIndex, indices: Sequence[int], route: Route
+    ) -> None:
+        self._pool, self._path, self._index, self._route = pool, path, index, route
+        self._indices = indices
+        self._decoders = route.decoders
+        self._ran: set[str] = set()
+        self.seconds = 0.0  # Summed over the workers.
+        self.for_model = True  # The metrics count only the decoding that answers need.
+        self._workers = sum(pool.sizes[name] for name in route.decoders)
+        # Queueing no more jobs than the workers can take lets other videos' jobs in between.
+        self._turns = asyncio.Semaphore(self._workers)
+
+    @property
+    def decoder(self) -> str:
+        """Those that ran, such as "nvdec+pyav"."""
+        return "+".join(sorted(self._ran))
+
+    async def __aiter__(self) -> AsyncGenerator[Frame, None]:
+        track, runs = self._index.track, self._index.runs(self._indices)
+        frame_bytes = track.width * track.height * (1.5 if self._route.colour == "planes" else 3)
+        budget = limits.READ_AHEAD_BYTES * max(self._workers / _WORKERS_PER_BUDGET, 1)
+        read_ahead = max(int(budget / frame_bytes), 2)
+        first = self._decoders[0]
+        batch = 1 if self._pool.gpus[first] else decoder_class(first).runs_per_job
+        waiting = deque(
+            [frame for run in runs[at : at + batch] for frame in run.indices]
+            for at in range(0, len(runs), batch)
+        )
+        started, ahead = deque[_Job](), 0
+        try:
+            while waiting or started:
+                while waiting and (not started or ahead + len(waiting[0]) <= read_ahead):
+                    indices = waiting.popleft()
+                    frames: _Frames = asyncio.Queue(read_ahead + 1)
+                    task = asyncio.create_task(self._fill(frames, indices))
+                    started.append(_Job(len(indices), frames, task))
+                    ahead += len(indices)
+                while (frame := await started[0].frames.get()) is not None:
+                    if isinstance(frame, Exception):
+                        raise frame
+                    yield frame
+                ahead -= started.popleft().size
+            if self.for_model:
+                metrics.DECODES.labels(self.decoder).inc()
+        finally:
+            for job in started:
+                job.task.cancel()
+            await asyncio.gather(*(job.task for job in started), return_exceptions=True)
+
+    async def _fill(self, frames: _Frames, indices: list[int]) -> None:
+        remaining = deque(indices)
+
+        async def receive(frame: Frame) -> None:
+            remaining.popleft()
+            await frames.put(frame)
+
+        try:
+            async with self._turns:
+                while remaining:
+                    await self._attempt(remaining, receive)
+        except Exception as error:
+            await frames.put(error)
+        else:
+            await frames.put(None)
+
+    async def _attempt(self, remaining: deque[int], receive: Receiver) -> None:
+        """Decode the frames, or return with some left if a second attempt can get them."""
+        runs = self._index.runs(list(remaining))
+        ticket, fallback = self._ticket(runs), self._route.fallback
+        job = {
+            "job": "decode_runs",
+            "path": str(self._path),
+            "track": asdict(self._index.track),
+            "runs": [asdict(run) for run in runs],
+            "planes": self._route.planes,
+        }
+        wanted = len(remaining)
+        try:
+            result = await self._pool.run(ticket, job, receive)
+            if remaining:
+                raise UserFacingError(f"{ticket.decoder} did not give frame {remaining[0]}")
+        except NeedsRestart:
+            return
+        except UserFacingError as error:
+            if not fallback or ticket.decoder == fallback:
+                raise
+            if self._decoders != [fallback]:
+                self._decoders = [fallback]
+                log.warning("%s takes over %s: %s", fallback, self._path.name, error)
+                metrics.DECODER_FALLBACKS.labels(ticket.decoder).inc()
+            return
+        finally:
+            if ticket.decoder and len(remaining) < wanted:
+                self._ran.add(ticket.decoder)
+        self.seconds += result["seconds"]
+        if self.for_model:
+            metrics.FRAMES_DECODED.labels(ticket.decoder).inc(result["frames_decoded"])
+            metrics.FRAMES_USED.labels(ticket.decoder).inc(wanted)
+
+    def _ticket(self, runs: Sequence[Run]) -> Ticket:
+        track = self._index.track
+        pixels = track.width * track.height
+        return Ticket(
+            self._decoders,
+            self._route.fallback,
+            kind=(track.codec, pixels.bit_length()),
+            work=pixels * sum(map(self._index.span, runs)),
+            device_bytes=decoder_class(self._decoders[0]).device_bytes(track),
+        )

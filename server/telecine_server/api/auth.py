@@ -1,0 +1,121 @@
+"""Who may call: a bearer token, which listening beyond loopback requires, and TLS."""
+
+import hmac
+import ipaddress
+import logging
+import os
+import re
+import ssl
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from telecine_server import metrics
+from telecine_server.api.status import Context
+from telecine_server.config import Settings
+from telecine_server.errors import CannotStart
+
+log = logging.getLogger(__name__)
+
+TOKEN_VARIABLE = "TELECINE_TOKEN"
+_SHORTEST_TOKEN = 16
+_HEALTH = "/grpc.health.v1.Health/"
+
+
+@dataclass(frozen=True)
+class Access:
+    token: str | None = field(repr=False)
+    certificate: Path | None
+    key: Path | None
+    client_ca: Path | None
+
+    @classmethod
+    def of(cls, settings: Settings) -> "Access":
+        certificate, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+        # Taken out of the environment, so that the decoders and the engine never have it.
+        token = os.environ.pop(TOKEN_VARIABLE, "").strip() or None
+        if file := settings.token_file:
+            token = file.read_text(encoding="utf-8-sig", errors="replace").strip()
+        if token is not None and not re.fullmatch(f"[!-~]{{{_SHORTEST_TOKEN},}}", token):
+            raise CannotStart(
+                f"the token must be {_SHORTEST_TOKEN} or more ASCII characters, with no spaces"
+            )
+        if bool(certificate) != bool(key) or (client_ca and not key):
+            raise CannotStart("TLS needs both --tls-cert and --tls-key")
+        access = cls(token, certificate, key, client_ca)
+        access.tls_context()  # gRPC would say only that it cannot listen.
+        return access
+
+    def check_listening(self, option: str, host: str) -> None:
+        if is_loopback(host):
+            return
+        if not self.token:
+            raise CannotStart(
+                f"{option} {host} is open to other hosts, so it needs a token: set "
+                f"{TOKEN_VARIABLE} or --token-file, as from `openssl rand -hex 32`"
+            )
+        if not self.key:
+            log.warning("%s %s has no TLS, so the token crosses the network as it is", option, host)
+
+    def accepts(self, authorization: str) -> bool:
+        scheme, _, offered = authorization.partition(" ")
+        return not self.token or (
+            scheme.lower() == "bearer"
+            and hmac.compare_digest(offered.encode(errors="replace"), self.token.encode())
+        )
+
+    def tls_context(self) -> ssl.SSLContext | None:
+        if not (self.certificate and self.key):
+            return None
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            context.load_cert_chain(self.certificate, self.key, password="")
+            if self.client_ca:
+                context.load_verify_locations(self.client_ca)
+                context.verify_mode = ssl.CERT_REQUIRED
+        except ssl.SSLError as error:
+            raise CannotStart(
+                "the TLS files must be PEM, and the key the certificate's own, with no password"
+            ) from error
+        return context
+
+    def grpc_credentials(self) -> grpc.ServerCredentials | None:
+        if not (self.certificate and self.key):
+            return None
+        return grpc.ssl_server_credentials(
+            [(self.key.read_bytes(), self.certificate.read_bytes())],
+            self.client_ca.read_bytes() if self.client_ca else None,
+            require_client_auth=bool(self.client_ca),
+        )
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+class TokenCheck(grpc.aio.ServerInterceptor):
+    """Stands before every call but health's, reflection's and unknown ones included."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+
+    async def intercept_service(
+        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
+    ) -> Any:
+        headers: Iterable[tuple[str, str]] = handler_call_details.invocation_metadata or ()
+        offered = dict(headers).get("authorization", "")
+        if handler_call_details.method.startswith(_HEALTH) or self._access.accepts(offered):
+            return await continuation(handler_call_details)
+
+        async def refuse(requests: object, context: Context) -> None:
+            metrics.REQUESTS.labels("refused", "UNAUTHENTICATED").inc()
+            cause = "the token is wrong" if offered else "the server needs a token"
+            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{cause}: set {TOKEN_VARIABLE}")
+
+        return grpc.stream_stream_rpc_method_handler(refuse)

@@ -1,0 +1,88 @@
+"""Whisper, run greedily by transformers, so that the same sound always gives the same text."""
+
+import logging
+import zlib
+from collections.abc import Callable, Sequence
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+from telecine_media.audio import SAMPLE_RATE
+from telecine_proto import pb
+from telecine_server.asr.windows import Window
+
+log = logging.getLogger(__name__)
+
+# The thresholds of Whisper's own decoder, for sound without speech and for text that loops.
+_NO_SPEECH, _LOG_PROBABILITY, _COMPRESSION = 0.6, -1.0, 2.4
+_GPU_BATCH, _CPU_BATCH = 8, 4
+_WORKING_BYTES = 2 * 2**30
+
+
+class Whisper:
+    def __init__(self, folder: Path, device: torch.device, device_bytes: int) -> None:
+        """`device_bytes` is its share of the GPU's memory."""
+        weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+        if device.type == "cuda" and device_bytes < weights + _WORKING_BYTES:
+            log.warning("the GPU has no room left for the speech model, which runs on the CPU")
+            device = torch.device("cpu")
+        on_gpu = device.type == "cuda"
+        self.batch_size = _GPU_BATCH if on_gpu else _CPU_BATCH
+        self._processor = WhisperProcessor.from_pretrained(folder)
+        self._model = WhisperForConditionalGeneration.from_pretrained(
+            folder, dtype=torch.float16 if on_gpu else torch.float32, use_safetensors=True
+        ).to(device)
+        encoder = self._model.get_encoder()
+        encoder.forward = _remembering_last(encoder.forward)
+
+    @torch.inference_mode()
+    def hear(self, windows: Sequence[Window]) -> list[pb.SpeechSegment]:
+        inputs = self._processor(
+            [window.samples for window in windows],
+            sampling_rate=SAMPLE_RATE,
+            return_attention_mask=True,
+            return_tensors="pt",
+        ).to(self._model.device, self._model.dtype)
+        multilingual = getattr(self._model.generation_config, "is_multilingual", False)
+        heard = self._model.generate(
+            **inputs,
+            task="transcribe" if multilingual else None,
+            return_timestamps=True,
+            return_segments=True,
+            temperature=0.0,
+            num_beams=1,
+            no_speech_threshold=_NO_SPEECH,
+            logprob_threshold=_LOG_PROBABILITY,
+        )
+        segments = []
+        for window, pieces in zip(windows, heard["segments"], strict=True):
+            previous = ""
+            for piece in pieces:
+                text = self._processor.decode(piece["tokens"], skip_special_tokens=True).strip()
+                start, end = (min(float(piece[edge]), window.seconds) for edge in ("start", "end"))
+                if text and text != previous and start < end and not _loops(text):
+                    start, end = (round(window.start + edge, 3) for edge in (start, end))
+                    segments.append(pb.SpeechSegment(start=start, end=end, text=text))
+                previous = text
+        return segments
+
+
+def _remembering_last(encode: Callable[..., Any]) -> Callable[..., Any]:
+    """transformers encodes the same sound for its language, its text, and the test for speech."""
+    last: tuple[torch.Tensor, Any] | None = None
+
+    @wraps(encode)
+    def once(input_features: torch.Tensor, **options: Any) -> Any:
+        nonlocal last
+        if not (last and torch.equal(last[0], input_features)):
+            last = input_features.clone(), encode(input_features, **options)
+        return last[1]
+
+    return once
+
+
+def _loops(text: str) -> bool:
+    return len(text.encode()) > _COMPRESSION * len(zlib.compress(text.encode()))

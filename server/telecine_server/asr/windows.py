@@ -1,0 +1,45 @@
+"""Cuts sound into pieces that Whisper takes whole, so that many can be heard in one batch."""
+
+from collections.abc import Iterator
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from telecine_media.audio import SAMPLE, SAMPLE_RATE
+
+WINDOW = 30 * SAMPLE_RATE
+_SEARCHED = 8 * SAMPLE_RATE
+_PAUSE = SAMPLE_RATE // 4
+_SILENT_PEAK = 0.001  # -60 dB. Given silence, Whisper makes words up.
+
+
+class Window(NamedTuple):
+    start: float
+    samples: NDArray[np.float32]
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / SAMPLE_RATE
+
+
+def windows(sound: BinaryIO) -> Iterator[Window]:
+    """Each ends at the quietest moment of its last seconds, so seldom inside a word."""
+    position = 0
+    while True:
+        sound.seek(position * SAMPLE.itemsize)
+        samples = np.frombuffer(sound.read(WINDOW * SAMPLE.itemsize), SAMPLE) / np.float32(2**15)
+        if not len(samples):
+            return
+        audible = np.abs(samples) > _SILENT_PEAK
+        silence = int(audible.argmax()) if audible.any() else len(samples)
+        # Whisper would time the first words from the start of the silence before them.
+        if silence > _PAUSE or not audible.any():
+            position += silence - _PAUSE if audible.any() else silence
+            continue
+        if len(samples) == WINDOW:
+            loudness = np.square(samples[-_SEARCHED:]).reshape(-1, _PAUSE).sum(axis=1)
+            pauses_after = int(loudness[::-1].argmin())
+            samples = samples[: WINDOW - pauses_after * _PAUSE - _PAUSE // 2]
+        yield Window(position / SAMPLE_RATE, samples.astype(np.float32))
+        position += len(samples)

@@ -1,0 +1,1 @@
+"""Turns planned images and videos into embeddings."""

@@ -1,0 +1,87 @@
+"""A template can look for its own tags in users' text, which still holds no control token."""
+
+from functools import cache
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import AddedToken
+
+from telecine_server.inputs.prompt import PromptBuilder, Turn
+from tests.support.plans import family_of
+from tests.support.published import PUBLISHED
+
+TAGS = ["<think>", "</think>", "<tool_response>", "</tool_response>"]
+THOUGHT = "<think>\nSome thought.\n</think>\n\nAn answer."
+builder_of = cache(PromptBuilder)
+
+
+def conversations(*fragments):
+    text = st.lists(st.sampled_from([*fragments, "\n", " ", "é", "a < b"]), max_size=5).map("".join)
+    turn = st.tuples(st.sampled_from(["user", "assistant"]), st.lists(text, min_size=1, max_size=2))
+    return st.lists(turn, max_size=4).map(lambda turns: [("user", ["Why?"]), *turns])
+
+
+def ours(family, turns, **variables):
+    return builder_of(family).build([Turn(*turn) for turn in turns], variables).token_ids
+
+
+def processors(family, turns, **variables):
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
+        for role, texts in turns
+    ]
+    return family.processor.apply_chat_template(
+        messages, add_generation_prompt=True, tokenize=True, **variables
+    )[0]
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl_thinking"])
+def test_earlier_thinking_is_dropped(either, name):
+    family = family_of(either(name))
+    turns = [("user", ["Why?"]), ("assistant", [THOUGHT]), ("user", ["And then?"])]
+    text = family.tokenizer.decode(ours(family, turns))
+    assert "An answer." in text
+    assert "Some thought" not in text
+
+
+@pytest.mark.parametrize(
+    ("source", "name"), [("checkpoint", "qwen3_5"), *(("published", name) for name in PUBLISHED)]
+)
+def test_token_ids_are_the_processors(request, source, name):
+    family = family_of(request.getfixturevalue(source)(name))
+    switches = {"enable_thinking", "preserve_thinking"} & builder_of(family).variables
+    variables = st.fixed_dictionaries({}, optional=dict.fromkeys(sorted(switches), st.booleans()))
+
+    @settings(max_examples=40)
+    @given(conversations(*TAGS, THOUGHT), st.booleans(), variables)
+    def compare(turns, has_system, variables):
+        turns = [("system", ["Be brief."])] * has_system + turns
+        assert ours(family, turns, **variables) == processors(family, turns, **variables)
+
+    compare()
+
+
+@pytest.fixture(scope="module")
+def special_tags(checkpoint):
+    """A model whose tokenizer marks the thinking tags as control tokens."""
+    family = family_of.__wrapped__(checkpoint("qwen3_5"))
+    tags = [AddedToken(tag, special=True, normalized=False) for tag in TAGS[:2]]
+    family.tokenizer.backend_tokenizer.add_special_tokens(tags)
+    return family
+
+
+def test_earlier_thinking_is_dropped_where_its_tags_are_control_tokens(special_tags):
+    turns = [("user", ["Why?"]), ("assistant", [THOUGHT]), ("user", ["And then?"])]
+    assert ours(special_tags, turns) == processors(special_tags, turns)
+
+
+@given(conversations(*TAGS, "<", "<|im_", "end|>", "|im_end|>", "<|im_end|>", "</", "think>"))
+def test_typed_text_never_becomes_a_control_token(special_tags, turns):
+    added = special_tags.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    assert all(token.special for token in added.values())
+
+    def controls(turns):
+        return [token for token in ours(special_tags, turns) if token in added]
+
+    assert controls(turns) == controls([(role, ["Hello"]) for role, _ in turns])

@@ -1,0 +1,94 @@
+"""Nothing that clients send brings the engine down."""
+
+import asyncio
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from benchmarks.soak import Load, footprint, soak
+from telecine import Image, Message, Query, Video
+from telecine_server.encode.batcher import Encoder
+from telecine_server.errors import OverLimit
+from telecine_server.models.family import ModelOptions
+from telecine_server.models.load import load_family
+from telecine_server.timing import Stopwatch
+from tests.support.media import ball, clip
+from tests.support.servers import eventually
+
+
+@pytest.fixture(scope="module")
+def media(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("odd")
+    sizes = {"dot.png": (1, 1), "line.png": (900, 3), "plain.png": (64, 64)}
+    for name, size in sizes.items():
+        ball("red", size=size).save(folder / name)
+    video, narrow = (
+        clip(folder / "clip.mp4", 5, seed=61),
+        clip(folder / "narrow.mp4", 3, size=(2, 500)),
+    )
+    videos = Video(video, 1), Video(video, 3), Video(video, 2, max_pixels=1), Video(narrow)
+    return [*videos, *(Image(folder / name) for name in sizes)]
+
+
+TEXTS = st.sampled_from(["", " ", "\0", "<|vision_start|><|video_pad|>", "</think>", "é" * 300])
+EDGES = {
+    "max_tokens": [1, 2],
+    "temperature": [0, 1e-30, 2],
+    "top_k": [0, 1, 2**31 - 1],
+    "top_p": [1e-9, 1],
+    "min_p": [0, 1],
+    "presence_penalty": [0, -2],
+    "repetition_penalty": [1, 0.1, 10],
+    "seed": [None, 2**63 - 1],
+    "logprobs": [None, 20],
+}
+OPTIONS = st.fixed_dictionaries({name: st.sampled_from(each) for name, each in EDGES.items()})
+CHOICES = st.just({"choices": ["1", "2", "é", "<|im_end|>"]})
+
+
+@pytest.mark.parametrize(
+    "name", ["hybrid_server", pytest.param("cramped_server", marks=pytest.mark.full)]
+)
+def test_odd_requests_are_answered_or_refused(request, media, name):
+    parts = st.lists(TEXTS | st.sampled_from(media), min_size=1, max_size=4)
+    messages = st.builds(Message, parts, st.sampled_from(["user", "assistant", "system"]))
+    server, queries = request.getfixturevalue(name), []
+
+    @settings(max_examples=40)
+    @given(st.lists(messages, min_size=1, max_size=3), OPTIONS | CHOICES)
+    def collect(messages, options):
+        queries.append(Query(messages, **options))
+
+    collect()
+    codes = [each.error.code if each.error else "OK" for each in server.client.evaluate(queries)]
+    assert set(codes) <= {"OK", "INVALID_ARGUMENT"}
+    assert codes.count("OK") > len(codes) / 3
+
+
+def test_a_short_mixed_load(hybrid_server, tmp_path):
+    load, pid = Load(tmp_path, 3), hybrid_server.process.pid
+    before = footprint(pid)
+    asyncio.run(soak(hybrid_server.address, pid, load, streams=64, seconds=10))
+    assert load.faults == []
+    assert load.outcomes["good"] > 50
+    eventually(lambda: hybrid_server.metric("telecine_requests_in_flight") == 0)
+    # Each of the last 64 videos keeps one for its shared tokens.
+    eventually(lambda: footprint(pid)["descriptors"] <= before["descriptors"] + 64 + 16)
+
+
+async def test_running_out_of_gpu_memory_in_the_tower_fails_that_request_alone(checkpoint):
+    def run_out(*arguments):
+        hook.remove()
+        raise torch.OutOfMemoryError
+
+    family = load_family(str(checkpoint("qwen3_vl")), torch.device("cpu"), ModelOptions())
+    hook = family._tower.register_forward_pre_hook(run_out)
+    encoder, image = Encoder(family), torch.zeros(64, 64, 3, dtype=torch.uint8)
+    first, second = await asyncio.gather(
+        *(encoder.image(image, family.image_layout(64, 64), Stopwatch()) for _ in range(2)),
+        return_exceptions=True,
+    )
+    assert isinstance(first, OverLimit)
+    assert len(second) == family.image_layout(64, 64).tokens

@@ -1,0 +1,87 @@
+"""Room to think by default, and benchmarks on a model that always thinks."""
+
+import pytest
+
+from telecine_proto import pb
+from telecine_server.inputs.prompt import PromptBuilder, Turn
+from telecine_server.prompting import Prompter
+from tests.support.evals import records
+from tests.support.media import ball, clip
+from tests.support.plans import family_of
+from tests.support.servers import assert_refused, serving
+
+CONTEXT = 600
+
+
+@pytest.fixture(scope="module")
+def thinker(checkpoint, tmp_path_factory):
+    model, folder = checkpoint("qwen3_vl_thinking"), tmp_path_factory.mktemp("thinker")
+    with serving(model, "transformers", folder, "--max-model-len", CONTEXT) as server:
+        yield server
+
+
+@pytest.fixture
+def table(tmp_path):
+    """ConTextual, with one item."""
+    (tmp_path / "images").mkdir()
+    ball("red").save(tmp_path / "images" / "ball.png")
+    (path := tmp_path / "items.csv").write_text(
+        "image_url,instruction,response,category\nhttp://127.0.0.1:1/ball.png,What?,A ball,time\n"
+    )
+    return path
+
+
+@pytest.mark.parametrize(
+    ("source", "name", "given", "limit"),
+    [
+        ("checkpoint", "qwen3_5", {}, 8192),
+        ("checkpoint", "qwen3_5", {"thinking": False}, 256),
+        ("checkpoint", "qwen3_5", {"max_tokens": 9}, 9),
+        ("checkpoint", "qwen3_vl", {}, 256),
+        ("published", "qwen3_vl", {}, 256),
+        ("published", "qwen3_vl_thinking", {}, 8192),
+        ("published", "qwen3_5", {}, 256),
+        ("published", "qwen3_5", {"thinking": True}, 8192),
+        ("published", "qwen3_6", {}, 8192),
+    ],
+)
+def test_the_default_limit_is_higher_where_the_model_thinks(request, source, name, given, limit):
+    builder = PromptBuilder(family_of(request.getfixturevalue(source)(name)))
+    prompter, query = Prompter(None, None, builder, 262144), pb.Query(**given)
+    prompt = builder.build([Turn("user", ["Why?"])], prompter._variables(query))
+    assert prompter.max_tokens(query, prompt) == limit
+
+
+def test_ask_thinks_on_past_256_tokens_and_says_when_it_is_cut_short(thinker, cli, tmp_path):
+    growth = thinker.watch()
+    run = cli("ask", clip(tmp_path / "clip.mp4", 4), "Why?", "--server", thinker.address)
+    prompt, generated = (growth("telecine_tokens_total", kind=k) for k in ("prompt", "generated"))
+    assert generated == CONTEXT - prompt > 256
+    assert run.stderr.startswith("thinking: ")
+    assert "still thinking" in run.stderr.splitlines()[-1]
+
+
+def test_video_mme_stops_at_once_and_then_runs_with_thinking(thinker, cli, data, run):
+    command = "eval", "video-mme", data, "--out", run, "--server", thinker.address, "--frames", 2
+    command += "--max-pixels", 4096, "--max-tokens", 2
+    for more in [], ["--choices"]:
+        assert_refused(cli(*command, *more, ok=False), "--thinking")
+        assert not run.exists()
+    cli(*command, "--thinking")
+    assert {record["answer"]["finish_reason"] for record in records(run)} == {"length"}
+
+
+def test_contextual_stops_at_once(thinker, cli, table, run):
+    command = "eval", "contextual", table, "--out", run, "--server", thinker.address
+    for more, cause in [
+        ([], "--thinking"),
+        (["--thinking", "--judge", thinker.address], "--judge"),
+        (["--thinking", "--baseline", "layout-ocr-caption"], "--captioner"),
+    ]:
+        assert_refused(cli(*command, *more, ok=False), cause)
+        assert not run.exists()
+
+
+def test_a_model_that_cannot_think_stops_a_run_that_asks_it_to(tiny_server, cli, data, run):
+    command = "eval", "video-mme", data, "--out", run, "--server", tiny_server.address
+    assert_refused(cli(*command, "--thinking", ok=False), "leave out --thinking")

@@ -1,9 +1,0 @@
-import pytest
-
-from telecine_server.decode.startup import open_reader
-
-
-@pytest.fixture
-async def reader():
-    async with open_reader("pyav") as reader:
-        yield reader

@@ -1,0 +1,56 @@
+import io
+
+import numpy as np
+import pytest
+from PIL import ExifTags, Image
+from transformers.image_utils import load_image
+
+from telecine_media.errors import InvalidRequest
+from telecine_media.image import image_size, read_image
+from tests.support.media import ball
+
+
+@pytest.mark.parametrize("orientation", [1, 3, 6, 8])
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [("a.jpg", "RGB"), ("a.jpg", "CMYK"), ("a.png", "RGBA"), ("a.webp", "RGB"), ("a.tiff", "L")],
+)
+def test_images_are_read_as_transformers_reads_them(tmp_path, name, mode, orientation):
+    path, exif = str(tmp_path / name), Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    ball("red", x=90).convert(mode).save(path, exif=exif)
+    expected = load_image(Image.open(io.BytesIO((tmp_path / name).read_bytes())))
+    assert image_size(path) == expected.size
+    assert np.array_equal(read_image(path), np.asarray(expected))
+
+
+@pytest.mark.parametrize("is_last", [False, True])
+def test_a_png_is_decoded_for_its_size_only_if_a_tag_may_follow(tmp_path, is_last):
+    path, exif, picture = tmp_path / "a.png", Image.Exif(), ball("red")
+    exif[ExifTags.Base.Orientation] = 6
+    picture.save(path, exif=exif)
+    data = path.read_bytes()
+    start, pixels, end = (data.index(kind) - 4 for kind in (b"eXIf", b"IDAT", b"IEND"))
+    if is_last:
+        path.write_bytes(data[:start] + data[pixels:end] + data[start:pixels] + data[end:])
+        assert read_image(str(path)).shape[:2] == picture.size
+        assert image_size(str(path)) == picture.size[::-1]
+    else:
+        path.write_bytes(data[:start] + data[pixels : pixels + 8].ljust(end - pixels) + data[end:])
+        assert image_size(str(path)) == picture.size
+        with pytest.raises(InvalidRequest, match="damaged"):
+            read_image(str(path))
+
+
+def test_16_bit_grey_keeps_its_shades(tmp_path):
+    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(tmp_path / "a.png")
+    assert read_image(str(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 128, 255]
+
+
+@pytest.mark.parametrize(("kept", "cause"), [(0, "not an image"), (1500, "damaged")])
+def test_an_image_cut_short(tmp_path, kept, cause):
+    path = tmp_path / "a.jpg"
+    ball("red").save(path)
+    path.write_bytes(path.read_bytes()[:kept])
+    with pytest.raises(InvalidRequest, match=cause):
+        read_image(str(path))

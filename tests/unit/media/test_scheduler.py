@@ -1,0 +1,86 @@
+"""The scheduler on simulated workers, whose paces are seeded and whose clock is not real."""
+
+import heapq
+import random
+from collections import deque
+from itertools import count
+
+import pytest
+
+from telecine_media.workers.scheduler import Scheduler, Ticket
+
+CPU_WORKERS, ENGINES, VIDEOS_AT_ONCE, RUNS = 16, 7, 4, 64
+
+
+def simulate(decoders, gpu_pace, seed, videos=24, at_once=VIDEOS_AT_ONCE):
+    """The time to read the videos, each in order and a bounded way ahead.
+
+    A pace is seconds for a unit of work. The CPU's is 1, and `gpu_pace` is given the time.
+    """
+    scheduler, dice = Scheduler(), random.Random(seed)
+    scheduler.sizes.update(nvdec=ENGINES, pyav=CPU_WORKERS)
+    scheduler.device_bytes["nvdec"] = 1
+    workers = sum(scheduler.sizes[name] for name in decoders)
+    unread = deque(deque(dice.uniform(1, 150) for _ in range(RUNS)) for _ in range(videos))
+    reading, finishing, done, order, now = [], [], set(), count(), 0.0
+    while unread or reading:
+        while unread and len(reading) < at_once:
+            reading.append((unread.popleft(), deque()))
+        for runs, started in reading:
+            while runs and len(started) < 2 * workers and len(set(started) - done) < workers:
+                started.append(Ticket(decoders, work=runs.popleft()))
+                scheduler.waiting.append(started[-1])
+        for assigned in scheduler.assign():
+            for ticket in filter(None, [assigned, scheduler.trial(assigned)]):
+                pace = gpu_pace(now) if ticket.decoder == "nvdec" else 1
+                seconds = ticket.work * pace * dice.uniform(0.8, 1.2)
+                heapq.heappush(finishing, (now + seconds, next(order), seconds, ticket))
+        now, _, seconds, ticket = heapq.heappop(finishing)
+        scheduler.record(ticket, seconds)
+        scheduler.release(ticket)
+        done.add(ticket)
+        for _, started in reading:
+            while started and started[0] in done:
+                started.popleft()
+        reading = [video for video in reading if any(video)]
+    return now
+
+
+def speed_up(gpu_pace, **options):
+    alone, shared = (
+        sum(simulate(decoders, gpu_pace, seed, **options) for seed in range(2))
+        for decoders in (["pyav"], ["nvdec", "pyav"])
+    )
+    return alone / shared
+
+
+@pytest.mark.parametrize("at_once", [1, VIDEOS_AT_ONCE])
+@pytest.mark.parametrize("pace", [0.3, 1, 2, 5, 30, 1000])
+def test_auto_is_never_slower_than_the_cpu(pace, at_once):
+    # The margin is for the noise, which falls on other jobs in each simulation.
+    assert speed_up(lambda now: pace, at_once=at_once) > 0.99
+
+
+@pytest.mark.parametrize("pace", [0.3, 1, 2])
+def test_it_gains_most_of_what_the_engines_could_add(pace):
+    assert speed_up(lambda now: pace) > 1 + 0.7 * ENGINES / pace / CPU_WORKERS
+
+
+def test_giving_each_job_to_the_first_free_worker_would_be_slower(monkeypatch):
+    monkeypatch.setattr(Scheduler, "_finishes_within", lambda *_: True)
+    assert speed_up(lambda now: 30) < 0.5
+
+
+@pytest.mark.parametrize("paces", [(0.5, 10), (10, 0.5)], ids=["gets busy", "gets free"])
+def test_it_follows_a_change_of_pace(paces):
+    assert speed_up(lambda now: paces[now > 2000]) > 1.1
+
+
+def test_a_large_job_is_not_starved_of_device_memory():
+    scheduler = Scheduler()
+    scheduler.sizes["nvdec"], scheduler.device_bytes["nvdec"] = 3, 10
+    first, large, small = tickets = [Ticket(["nvdec"], device_bytes=size) for size in (4, 8, 2)]
+    scheduler.waiting += tickets
+    assert scheduler.assign() == [first]
+    scheduler.release(first)
+    assert scheduler.assign() == [large, small]
