@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.gpu_kernels import DEVICE, DTYPE, ON_GPU, Figures, milliseconds
 from telecine_kernels.choice_head import MAX_TOKENS, choice_head
-from telecine_kernels.sampling import Draws, sample_head, sample_logits
+from telecine_kernels.sampling import SamplingTensors, sample_head, sample_logits
 
 ROWS = (1, 8, 32, 64, 256) if ON_GPU else (2,)
 HEADS = list(product((49280, 151936, 248320), (1024, 2048, 4096))) if ON_GPU else [(500, 64)]
@@ -26,10 +26,12 @@ def _shapes() -> Iterator[tuple[dict[str, int], torch.Tensor, torch.Tensor]]:
             yield {"rows": rows, "vocabulary": vocabulary, "hidden": size}, hidden, head
 
 
-def _draws(rows: int, cut: bool) -> Draws:
+def _draws(rows: int, cut: bool) -> SamplingTensors:
     settings = [TEMPERATURE, *((TOP_K, TOP_P) if cut else (torch.inf, 1)), 0]
     numbers = torch.arange(rows, device=DEVICE)
-    return Draws(numbers.int(), numbers, torch.tensor([settings] * rows, device=DEVICE), numbers)
+    return SamplingTensors(
+        numbers.int(), numbers, torch.tensor([settings] * rows, device=DEVICE), numbers
+    )
 
 
 def _pytorch(logits: torch.Tensor, cut: bool) -> torch.Tensor:
@@ -42,7 +44,7 @@ def _pytorch(logits: torch.Tensor, cut: bool) -> torch.Tensor:
     return tokens.gather(1, (weights / torch.empty_like(weights).exponential_()).argmax(-1, True))
 
 
-def _peers(draws: Draws, cut: bool) -> dict[str, Sampler]:
+def _peers(draws: SamplingTensors, cut: bool) -> dict[str, Sampler]:
     """None of them also gives the log-probability, as ours does."""
     compiled = torch.compile(_pytorch, dynamic=True, disable=not ON_GPU)
     peers: dict[str, Sampler] = {"pytorch": partial(compiled, cut=cut)}

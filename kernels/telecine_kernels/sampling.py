@@ -11,8 +11,6 @@ import torch
 import triton
 import triton.language as tl
 
-from telecine_kernels.cuts import draw_after_cuts
-from telecine_kernels.cuts_reference import apply_cuts
 from telecine_kernels.numerics import (
     BELOW_ALL,
     gumbel,
@@ -21,6 +19,8 @@ from telecine_kernels.numerics import (
     round_to,
     token_of,
 )
+from telecine_kernels.top_k_top_p import sample_top_k_top_p
+from telecine_kernels.top_k_top_p_reference import apply_top_k_top_p
 
 _INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 # Tokens in a tile. The interpreter pays for each operation, and little for its size.
@@ -31,7 +31,7 @@ _BLOCK_HIDDEN = tl.constexpr(64)
 _INDEX_TABLES = ["slots_ptr", "positions_ptr"]
 
 
-class Draws(NamedTuple):
+class SamplingTensors(NamedTuple):
     """How each row is to be sampled. Row i uses the settings and seed at `slots[i]`."""
 
     slots: torch.Tensor  # [rows], int32
@@ -158,7 +158,7 @@ def join_tiles_kernel(
     temperature, is_cut, top_k, top_p, min_p = _settings(settings_ptr, slot, VOCAB)
     if is_cut:
         logits = logits_ptr + row * VOCAB
-        token = draw_after_cuts(
+        token = sample_top_k_top_p(
             (logits, lists_ptr + row * tiles, keys, top, temperature),
             top_k,
             top_p,
@@ -177,7 +177,7 @@ def join_tiles_kernel(
 
 
 def sample_head(
-    hidden: torch.Tensor, head: torch.Tensor, draws: Draws, tile: int = TILE
+    hidden: torch.Tensor, head: torch.Tensor, draws: SamplingTensors, tile: int = TILE
 ) -> Sampled:
     """`hidden` is [rows, size] and `head` is [vocabulary, size]."""
     if not head.is_contiguous():
@@ -187,7 +187,7 @@ def sample_head(
     return _sample(hidden.contiguous(), head, logits, draws, head.shape[1], tile, rows)
 
 
-def sample_logits(logits: torch.Tensor, draws: Draws, tile: int = TILE) -> Sampled:
+def sample_logits(logits: torch.Tensor, draws: SamplingTensors, tile: int = TILE) -> Sampled:
     """The same draw from logits that are already computed, [rows, vocabulary]."""
     logits = logits.contiguous()
     return _sample(logits, logits, logits, draws, 0, tile, ROW_BLOCKS[0])
@@ -197,7 +197,7 @@ def _sample(
     hidden: torch.Tensor,
     head: torch.Tensor,
     logits: torch.Tensor,
-    draws: Draws,
+    draws: SamplingTensors,
     size: int,
     tile: int,
     row_block: int,
@@ -226,11 +226,11 @@ def _sample(
     return sampled
 
 
-def sample_reference(logits: torch.Tensor, draws: Draws) -> Sampled:
+def sample_reference(logits: torch.Tensor, draws: SamplingTensors) -> Sampled:
     """`sample_logits` in PyTorch."""
     temperature, *cuts = draws.settings[draws.slots].double().T[..., None]
     scores = logits.double().masked_fill(logits.isnan(), -torch.inf)
     noise = gumbel_reference(draws.seeds[draws.slots], draws.positions, logits.shape[1])
-    drawn = apply_cuts(scores / temperature, *cuts) + noise
+    drawn = apply_top_k_top_p(scores / temperature, *cuts) + noise
     tokens = torch.where(temperature > 0, drawn, scores).argmax(-1)
     return Sampled(tokens, logits.float().log_softmax(-1).gather(1, tokens[:, None])[:, 0])

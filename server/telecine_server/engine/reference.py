@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, DynamicCache
 
-from telecine_kernels.cuts_reference import apply_cuts
+from telecine_kernels.top_k_top_p_reference import apply_top_k_top_p
 from telecine_server.engine.base import Engine, EngineRequest, Step, VisualInput
 from telecine_server.models.family import Family
 from telecine_server.models.tower import TowerFamily
@@ -116,5 +116,7 @@ def _pick(
     if not sampling.temperature:
         return int(scores.argmax())
     scores = (scores - scores.max()) / sampling.temperature
-    scores = apply_cuts(scores, sampling.top_k or len(scores), sampling.top_p, sampling.min_p)
+    scores = apply_top_k_top_p(
+        scores, sampling.top_k or len(scores), sampling.top_p, sampling.min_p
+    )
     return int(torch.multinomial(scores.exp(), 1, generator=random))

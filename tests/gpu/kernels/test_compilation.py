@@ -43,12 +43,12 @@ def launch_pixel_kernel(dtype, count, height, width):
 
 def launch_every_kernel(dtype):
     from telecine_kernels.choice_head import MAX_TOKENS, choice_head
-    from telecine_kernels.sampling import Draws, sample_head, sample_logits
+    from telecine_kernels.sampling import SamplingTensors, sample_head, sample_logits
 
     head = torch.empty(151936, 1024, dtype=dtype)
     for count in 1, 2, 16, 17, 33, 64, 256:
         slots, positions = (torch.zeros(count + 1, dtype=kind)[count % 2 :] for kind in INDEX_TYPES)
-        draws = Draws(slots, positions, torch.zeros(4, 4), torch.zeros(4).long())
+        draws = SamplingTensors(slots, positions, torch.zeros(4, 4), torch.zeros(4).long())
         sample_head(head[:count], head, draws)
         sample_logits(head.new_empty(count, len(head)), draws)
 

@@ -5,8 +5,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from telecine_kernels.cuts_reference import apply_cuts
-from telecine_kernels.sampling import Draws, sample_head, sample_logits, sample_reference
+from telecine_kernels.sampling import SamplingTensors, sample_head, sample_logits, sample_reference
+from telecine_kernels.top_k_top_p_reference import apply_top_k_top_p
 
 # The interpreter's NumPy warns of the infinities that the kernels compute on purpose.
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -46,7 +46,7 @@ def draws_for(row_settings, first_seed=0):
         torch.tensor(row_settings[::-1], dtype=torch.float32),
         (torch.arange(count) + first_seed) * 0x1_2345_6789,
     )
-    return Draws(*(table.to(DEVICE) for table in tables))
+    return SamplingTensors(*(table.to(DEVICE) for table in tables))
 
 
 def exact_inputs(rows, vocabulary, size, dtype):
@@ -169,14 +169,17 @@ def test_draws_follow_the_distribution_and_not_a_slightly_different_one(row_sett
     numbers = {"seeds": torch.full((count,), 5), "positions": torch.full((count,), 9)}
     numbers[varying] = torch.arange(count)
     table = torch.tensor([row_setting] * count)
-    draws = Draws(torch.arange(count).int(), settings=table, **numbers)
-    draws, rows = Draws(*(each.to(DEVICE) for each in draws)), logits.to(DEVICE).expand(count, -1)
+    draws = SamplingTensors(torch.arange(count).int(), settings=table, **numbers)
+    draws, rows = (
+        SamplingTensors(*(each.to(DEVICE) for each in draws)),
+        logits.to(DEVICE).expand(count, -1),
+    )
     tokens = (sample_logits if DEVICE == "cuda" else sample_reference)(rows, draws).tokens
     first = draws._replace(slots=draws.slots[:48], positions=draws.positions[:48])
     assert torch.equal(sample_logits(rows[:48], first, GPU_TILE).tokens, tokens[:48])
 
     temperature, *cuts = row_setting
-    exact = apply_cuts(logits.double() / temperature, *cuts)
+    exact = apply_top_k_top_p(logits.double() / temperature, *cuts)
     assert fits(tokens, exact.softmax(-1))
     assert not fits(tokens, (exact * 1.05).softmax(-1))
 
@@ -188,4 +191,4 @@ def test_the_references_cuts_are_those_of_transformers():
     theirs = scores = torch.randn(50, 300).double() * 2
     for warper in MinPLogitsWarper(0.05), TopKLogitsWarper(20), TopPLogitsWarper(0.8):
         theirs = warper(None, theirs)
-    assert torch.equal(apply_cuts(scores, 20, 0.8, 0.05), theirs)
+    assert torch.equal(apply_top_k_top_p(scores, 20, 0.8, 0.05), theirs)

@@ -16,14 +16,14 @@ from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
 from telecine_kernels.choice_head import choice_head
-from telecine_kernels.sampling import ROW_BLOCKS, Draws, sample_head, sample_logits
-from telecine_server.engine.vllm.head import proven_head
+from telecine_kernels.sampling import ROW_BLOCKS, SamplingTensors, sample_head, sample_logits
+from telecine_server.engine.vllm.lm_head import verify_lm_head
 from telecine_server.engine.vllm.worker_protocol import UNRANKED
 
 log = logging.getLogger(__name__)
 
 
-class Way(IntEnum):
+class SamplerKind(IntEnum):
     CHOICE = 0
     DRAW = 1
     VLLM = 2
@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     device: torch.Tensor | slice
 
 
-class Picks(NamedTuple):
+class SamplerResult(NamedTuple):
     """Column 0 is each row's token. Other tokens whose scores were asked for follow."""
 
     token_ids: torch.Tensor
@@ -49,23 +49,23 @@ def install_sampler(runner: Any) -> None:
     try:
         if runner.speculator is not None:
             raise ValueError("speculative decoding has a sampler of its own")
-        head = proven_head(runner.get_model(), runner.vocab_size)
+        head = verify_lm_head(runner.get_model(), runner.vocab_size)
     except Exception as error:
         log.warning("telecine's sampling kernels are left out, and vLLM's used: %s", error)
         return
     runner.sample = KernelSampler(runner, head).sample
 
 
-def _way(params: Any) -> Way:
+def _way(params: Any) -> SamplerKind:
     if params.allowed_token_ids:
         is_choice = params.allowed_token_ids == params.logprob_token_ids and not params.temperature
-        return Way.CHOICE if is_choice else Way.VLLM
+        return SamplerKind.CHOICE if is_choice else SamplerKind.VLLM
     uncovered = (
         *(params.presence_penalty, params.frequency_penalty, params.repetition_penalty != 1),
         *(params.logit_bias, params.bad_words, params.min_tokens),
         *(params.logprobs, params.logprob_token_ids),
     )
-    return Way.VLLM if any(uncovered) else Way.DRAW
+    return SamplerKind.VLLM if any(uncovered) else SamplerKind.DRAW
 
 
 class KernelSampler:
@@ -81,7 +81,7 @@ class KernelSampler:
     def _add_request(self, slot: int, params: Any) -> None:
         self._vllm_add_request(slot, params)
         self._ways[slot] = _way(params)
-        if self._ways[slot] == Way.DRAW:
+        if self._ways[slot] == SamplerKind.DRAW:
             top_k = params.top_k if params.top_k > 0 else torch.inf
             settings = torch.tensor([params.temperature, top_k, params.top_p, params.min_p])
             self._settings[slot].copy_(settings, non_blocking=True)
@@ -89,19 +89,19 @@ class KernelSampler:
 
     def sample(self, hidden: torch.Tensor, batch: Any, grammar: Any) -> tuple[Any, Any, Any]:
         ways = self._ways[batch.idx_mapping_np]
-        if grammar is not None or (ways == Way.VLLM).all():
+        if grammar is not None or (ways == SamplerKind.VLLM).all():
             result: tuple[Any, Any, Any] = self._vllm_sample(hidden, batch, grammar)
             return result
-        rows = {Way(way): self._rows(ways == way) for way in np.unique(ways)}
+        rows = {SamplerKind(way): self._rows(ways == way) for way in np.unique(ways)}
         hidden = hidden[batch.logits_indices]
         picks = {}
-        if Way.CHOICE in rows:
-            picks[Way.CHOICE] = self._choose(hidden, batch, rows[Way.CHOICE])
-        logits = self._runner.model.compute_logits(hidden) if Way.VLLM in rows else None
-        if Way.DRAW in rows:
-            picks[Way.DRAW] = self._draw(hidden, logits, batch, rows[Way.DRAW])
+        if SamplerKind.CHOICE in rows:
+            picks[SamplerKind.CHOICE] = self._choose(hidden, batch, rows[SamplerKind.CHOICE])
+        logits = self._runner.model.compute_logits(hidden) if SamplerKind.VLLM in rows else None
+        if SamplerKind.DRAW in rows:
+            picks[SamplerKind.DRAW] = self._draw(hidden, logits, batch, rows[SamplerKind.DRAW])
         if logits is not None:
-            picks[Way.VLLM] = self._ask_vllm(logits, batch, rows[Way.VLLM])
+            picks[SamplerKind.VLLM] = self._ask_vllm(logits, batch, rows[SamplerKind.VLLM])
         joined = _join([(rows[way], picks[way]) for way in rows], batch.num_reqs)
         # A row that is part-way through its prefill gives no token.
         sampled, rejected = get_num_sampled_and_rejected(
@@ -126,7 +126,7 @@ class KernelSampler:
             return Rows(host, slice(None))
         return Rows(host, torch.from_numpy(host).to(self._head.device, non_blocking=True))
 
-    def _choose(self, hidden: torch.Tensor, batch: Any, rows: Rows) -> Picks:
+    def _choose(self, hidden: torch.Tensor, batch: Any, rows: Rows) -> SamplerResult:
         wanted = self._vllm.logprob_token_ids_state
         scores = choice_head(
             hidden[rows.device],
@@ -140,10 +140,10 @@ class KernelSampler:
 
     def _draw(
         self, hidden: torch.Tensor, logits: torch.Tensor | None, batch: Any, rows: Rows
-    ) -> Picks:
+    ) -> SamplerResult:
         hidden, slots = hidden[rows.device], batch.idx_mapping[rows.device].int()
         positions = batch.positions[batch.logits_indices[rows.device]]
-        draws = Draws(slots, positions, self._settings, self._seeds)
+        draws = SamplingTensors(slots, positions, self._settings, self._seeds)
         # cuBLAS sums in an order that depends on the batch's size, which a seeded draw must not.
         is_seeded = self._vllm.sampling_states.any_explicit_seed(batch.idx_mapping_np[rows.host])
         if is_seeded or (logits is None and len(hidden) <= ROW_BLOCKS[-1]):
@@ -153,7 +153,7 @@ class KernelSampler:
             tokens, logprobs = sample_logits(own, draws)
         return _unranked(tokens[:, None], logprobs[:, None])
 
-    def _ask_vllm(self, logits: torch.Tensor, batch: Any, rows: Rows) -> Picks:
+    def _ask_vllm(self, logits: torch.Tensor, batch: Any, rows: Rows) -> SamplerResult:
         by_row = "idx_mapping", "expanded_idx_mapping", "expanded_local_pos", "logits_indices"
         count = len(rows.host)
         fewer = replace(
@@ -166,19 +166,19 @@ class KernelSampler:
             num_reqs=count,
         )
         # Every request asks for log-probabilities, whose rank tells the server what sampled it.
-        return Picks(*self._vllm(logits[rows.device], fewer).logprobs_tensors[:3])
+        return SamplerResult(*self._vllm(logits[rows.device], fewer).logprobs_tensors[:3])
 
 
-def _unranked(token_ids: torch.Tensor, logprobs: torch.Tensor) -> Picks:
-    return Picks(token_ids, logprobs, token_ids.new_full((len(token_ids),), UNRANKED))
+def _unranked(token_ids: torch.Tensor, logprobs: torch.Tensor) -> SamplerResult:
+    return SamplerResult(token_ids, logprobs, token_ids.new_full((len(token_ids),), UNRANKED))
 
 
-def _join(parts: list[tuple[Rows, Picks]], count: int) -> Picks:
+def _join(parts: list[tuple[Rows, SamplerResult]], count: int) -> SamplerResult:
     (_, first), *others = parts
     if not others:
         return first
     width = max(picks.token_ids.shape[1] for _, picks in parts)
-    joined = Picks(
+    joined = SamplerResult(
         first.token_ids.new_zeros(count, width),
         first.logprobs.new_full((count, width), -torch.inf),
         first.ranks.new_empty(count),

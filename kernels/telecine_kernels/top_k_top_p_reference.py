@@ -3,7 +3,7 @@
 import torch
 
 
-def apply_cuts(
+def apply_top_k_top_p(
     scores: torch.Tensor,
     top_k: torch.Tensor | float,
     top_p: torch.Tensor | float,

@@ -16,7 +16,7 @@ _READ_AT_ONCE = tl.constexpr(4096)  # Logits.
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def draw_after_cuts(
+def sample_top_k_top_p(
     row: tl.tuple,
     top_k: tl.tensor,
     top_p: tl.tensor,

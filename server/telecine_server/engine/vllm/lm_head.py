@@ -8,14 +8,14 @@ from vllm.model_executor.layers.vocab_parallel_embedding import UnquantizedEmbed
 from telecine_kernels.choice_head import MAX_TOKENS, choice_head, choice_head_reference
 from telecine_kernels.sampling import (
     ROW_BLOCKS,
-    Draws,
+    SamplingTensors,
     sample_head,
     sample_logits,
     sample_reference,
 )
 
 
-def proven_head(model: Any, vocabulary: int) -> torch.Tensor:
+def verify_lm_head(model: Any, vocabulary: int) -> torch.Tensor:
     """The head's weight. Raises unless the kernels give the model's own results with it.
 
     This also compiles each form of each kernel, before any request needs it.
@@ -50,11 +50,11 @@ def _check_choices(hidden: torch.Tensor, head: torch.Tensor, tolerance: float) -
 def _check_draws(
     hidden: torch.Tensor, head: torch.Tensor, logits: torch.Tensor, tolerance: float
 ) -> None:
-    def draws(rows: int) -> Draws:
+    def draws(rows: int) -> SamplingTensors:
         settings = torch.tensor([[0, torch.inf, 1, 0], [2, torch.inf, 1, 0], [2, 20, 0.9, 0.01]])
         numbers = torch.arange(rows)
         tables = (numbers % 3).int(), numbers, settings, torch.arange(3)
-        return Draws(*(table.to(head.device) for table in tables))
+        return SamplingTensors(*(table.to(head.device) for table in tables))
 
     ours, theirs = sample_logits(logits[:3], draws(3)), sample_reference(logits[:3], draws(3))
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-3)
