@@ -17,13 +17,13 @@ from typing import Any
 from benchmarks.ffmpeg_libraries import torchcodec_environment
 from benchmarks.peers import CPU_PEERS
 from benchmarks.videos import FOLDER, SECONDS, make_video
+from telecine_media.export import FramesReport, export_frames
 from telecine_media.frame_sampling import FrameSampling
-from telecine_media.preview import Preview, preview
 
 
-def ours(path: Path, frames: int, decoder: str, out: Path | None = None) -> Preview:
+def ours(path: Path, frames: int, decoder: str, out: Path | None = None) -> FramesReport:
     """What `telecine frames` runs."""
-    return asyncio.run(preview(path, FrameSampling(frames), decoder, out))
+    return asyncio.run(export_frames(path, FrameSampling(frames), decoder, out))
 
 
 def peer(name: str, path: Path, indices: list[int], pictures: str | None = None) -> Any:

@@ -20,9 +20,8 @@ from benchmarks.videos import FOLDER, FPS, SECONDS, lengthen, make_video, scener
 from telecine_media.backends.base import DECODERS, REFERENCE, decoder_class
 from telecine_media.backends.pyav.write import write_video
 from telecine_media.errors import InvalidRequest, UserFacingError
-from telecine_media.reader import MediaReader
-from telecine_media.rgb import host_rgb
-from telecine_media.startup import open_reader
+from telecine_media.frame import host_rgb
+from telecine_media.reader import MediaReader, open_reader
 from telecine_server import limits
 
 Figures = Iterator[dict[str, Any]]
@@ -113,7 +112,7 @@ async def _check_and_measure(path: Path, decoder: str) -> dict[str, Any]:
     async with open_reader(decoder, want_planes=True, pin_memory=ON_GPU) as reader:
         index, on_gpu = await reader.index(path), any(reader.pool.on_gpu.values())
         try:
-            route = reader.route(index.track)
+            route = reader.plan_decode(index.track)
         except InvalidRequest as refusal:
             if on_gpu:
                 raise

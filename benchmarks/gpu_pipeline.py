@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.gpu_kernels import DEVICE, ON_GPU, Figures
 from benchmarks.videos import FOLDER, SECONDS, make_video
-from telecine_media.startup import open_reader
+from telecine_media.reader import open_reader
 from telecine_server import limits
 from telecine_server.encode.batcher import Encoder, runs_kernels
 from telecine_server.models.family import ModelOptions

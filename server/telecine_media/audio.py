@@ -4,4 +4,4 @@ import numpy as np
 
 SAMPLE_RATE = 16_000
 SAMPLE = np.dtype("<i2")
-MAX_SOUND_HOURS = 24
+MAX_AUDIO_HOURS = 24

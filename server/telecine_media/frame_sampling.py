@@ -51,8 +51,11 @@ class FrameSampling:
             if not holds:
                 raise InvalidRequest(complaint)
 
-    def pick(self, index: FrameIndex, default: Rule) -> list[int]:
-        """Ascending, distinct frames. Every rule sees only the stretch from start to end."""
+    def pick(self, index: FrameIndex, default: Rule | None = None) -> list[int]:
+        """Returns ascending, distinct frames. Each rule sees only the span from start to end.
+
+        `default` is the model's own rule, which applies when no count, rate or times are given.
+        """
         first = index.frames_before(self.start)
         stop = index.frame_count if self.end is None else index.frames_before(self.end)
         if first >= stop:
@@ -74,7 +77,7 @@ class FrameSampling:
             raise InvalidRequest(f"that is {len(frames)} frames; the limit is {MAX_FRAMES}")
         return frames
 
-    def _by_rule(self, index: FrameIndex, default: Rule) -> list[int]:
+    def _by_rule(self, index: FrameIndex, default: Rule | None) -> list[int]:
         count = self.frame_count
         if self.fps:
             fps = min(self.fps, 1e6)
@@ -87,7 +90,13 @@ class FrameSampling:
         if count and self.segment_middles and count < index.frame_count:
             size = (index.frame_count - 1) / count
             return [(round(size * i) + round(size * (i + 1))) // 2 for i in range(count)]
-        return index.spread_evenly(count) if count else default(index)
+        if count:
+            return index.spread_evenly(count)
+        if default is None:
+            raise InvalidRequest(
+                "with no model to pick the frames, give --frames, --fps or --times"
+            )
+        return default(index)
 
     def _at_times(self, index: FrameIndex) -> list[int]:
         end = index.duration if self.end is None else min(self.end, index.duration)
@@ -110,8 +119,29 @@ class FrameSampling:
         return (width, height) if track.quarter_turns % 2 else (height, width)
 
 
-def no_default(index: FrameIndex) -> list[int]:
-    raise InvalidRequest("with no model to pick the frames, give --frames, --fps or --times")
+@dataclass(frozen=True)
+class FramePlan:
+    """The frames that were picked from a video, and their size."""
+
+    frame_indices: list[int]  # Positions in presentation order, from 0.
+    timestamps: list[float]  # Each frame's time, in seconds after the video's first frame.
+    frame_count: int  # Of the whole video.
+    duration_seconds: float
+    width: int  # Of an upright frame, as the model's processor gets it.
+    height: int
+
+
+def plan_frames(index: FrameIndex, indices: Sequence[int], sampling: FrameSampling) -> FramePlan:
+    """Describes the frames that `sampling.pick` chose."""
+    height, width = sampling.size(index.track)
+    return FramePlan(
+        frame_indices=list(indices),
+        timestamps=index.timestamps(indices),
+        frame_count=index.frame_count,
+        duration_seconds=index.duration,
+        width=width,
+        height=height,
+    )
 
 
 def _nearest(candidates: np.ndarray, frames: list[int]) -> list[int]:

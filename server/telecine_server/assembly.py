@@ -6,8 +6,8 @@ from contextlib import asynccontextmanager, closing
 
 import torch
 
-from telecine_media.startup import open_reader
-from telecine_media.thumbnails import Thumbnails
+from telecine_media.export import Thumbnails
+from telecine_media.reader import open_reader
 from telecine_server import metrics
 from telecine_server.api.grpc import Service
 from telecine_server.asr.transcripts import Transcripts
@@ -62,8 +62,10 @@ async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
     # The pixel kernel takes a frame's planes. Without it, only NVDEC is worth having them for.
     planes = runs_kernels(device) if isinstance(family, TowerFamily) else None if on_gpu else False
     log.info("starting the decoders")
-    budget, patience = memory.decoders if memory else None, settings.decode_timeout
-    async with open_reader(settings.decoder, planes, on_gpu, patience, budget) as reader:
+    budget = memory.decoders if memory else None
+    async with open_reader(
+        settings.decoder, planes, on_gpu, settings.decode_timeout, budget, metrics.DecodeMetrics()
+    ) as reader:
         encoder = (
             Encoder(family, memory.tower_pixels if memory else None)
             if isinstance(family, TowerFamily)

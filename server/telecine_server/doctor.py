@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from telecine_media.backends.base import AUTO, DECODERS
-from telecine_media.startup import open_reader
+from telecine_media.reader import open_reader
 from telecine_server.device import choose_device, why_no_gpu
 from telecine_server.encode.batcher import video_pixels
 from telecine_server.engine.select import engine_name, vllm_obstacle

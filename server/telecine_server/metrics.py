@@ -1,6 +1,10 @@
 """Prometheus metrics. vLLM adds its own to the same registry."""
 
+from collections.abc import Sequence
+
 from prometheus_client import Counter, Gauge, Histogram, disable_created_metrics
+
+from telecine_media.observer import DecodeObserver
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -54,3 +58,25 @@ GPU_MEMORY = Gauge(
 )
 REPLICAS_READY = Gauge("telecine_replicas_ready", "Replicas that this address lists as ready.")
 REPLICA_RESTARTS = Counter("telecine_replica_restarts_total", "Replicas that died.")
+
+
+class DecodeMetrics(DecodeObserver):
+    """Counts a media reader's events in the metrics above."""
+
+    def on_ready(self, decoders: Sequence[str]) -> None:
+        for decoder in decoders:  # A labelled counter is served only once its label exists.
+            DECODER_FALLBACKS.labels(decoder)
+            DECODER_RESTARTS.labels(decoder)
+
+    def on_media_decoded(self, decoder: str) -> None:
+        DECODES.labels(decoder).inc()
+
+    def on_frames_decoded(self, decoder: str, decoded: int, used: int) -> None:
+        FRAMES_DECODED.labels(decoder).inc(decoded)
+        FRAMES_USED.labels(decoder).inc(used)
+
+    def on_fallback(self, decoder: str) -> None:
+        DECODER_FALLBACKS.labels(decoder).inc()
+
+    def on_restart(self, decoder: str) -> None:
+        DECODER_RESTARTS.labels(decoder).inc()

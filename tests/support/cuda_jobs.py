@@ -171,5 +171,5 @@ def whisper_device(share):
     checkpoint.fetch_weights()
     whisper = Whisper(checkpoint.folder, torch.device("cuda"), share)
     whisper._model.generation_config.max_length = 8
-    whisper.hear([Window(0, np.zeros(SAMPLE_RATE, np.float32))])
+    whisper.transcribe([Window(0, np.zeros(SAMPLE_RATE, np.float32))])
     return whisper._model.device.type

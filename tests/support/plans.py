@@ -11,7 +11,7 @@ from telecine_server.models.family import ModelOptions
 from telecine_server.models.load import load_family
 from tests.support.media import plain_index
 
-_READER = SimpleNamespace(route=lambda track: SimpleNamespace(colour="rgb"))
+_READER = SimpleNamespace(plan_decode=lambda track: SimpleNamespace(colour="rgb"))
 
 
 @lru_cache(6)  # A published tokenizer takes hundreds of megabytes.

@@ -35,7 +35,7 @@ def _decode_then_encode(setup: Setup, job: Job) -> dict[str, float]:
 
 async def _timed_stages(setup: Setup, job: Job) -> dict[str, float]:
     from telecine_media.frame_sampling import FrameSampling
-    from telecine_media.startup import open_reader
+    from telecine_media.reader import open_reader
     from telecine_server.device import choose_device
     from telecine_server.encode.batcher import Encoder, runs_kernels
     from telecine_server.inputs.planner import Planner

@@ -36,11 +36,11 @@ def frames(
     if not file.is_file():
         raise TelecineError(f"no such file: {file}")
     with using_server_package():
+        from telecine_media.export import export_frames
         from telecine_media.frame_sampling import FrameSampling
-        from telecine_media.preview import preview
 
         fields = sampling_fields(Video(file, frames, **vars(sampling.read(context))))
-        result = asyncio.run(preview(file, FrameSampling(**fields), decoder, out))
+        result = asyncio.run(export_frames(file, FrameSampling(**fields), decoder, out))
     if as_json:
         print(json.dumps(result))
         return

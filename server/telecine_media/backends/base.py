@@ -4,7 +4,7 @@ import os
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from typing import TYPE_CHECKING, ClassVar, TypeAlias
+from typing import ClassVar, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,12 +16,6 @@ from telecine_media.errors import UserFacingError
 from telecine_media.index import Run, Track
 from telecine_media.workers.device_slot import DeviceFrame, Layout, frame_bytes
 
-if TYPE_CHECKING:
-    import torch
-
-# uint8, in host memory or on the GPU. Either upright RGB, [height, width, 3], or the Y, Cb and Cr
-# planes of the stored picture: [3 * height / 2, width] in 4:2:0, or [3 * height, width] in 4:4:4.
-Frame: TypeAlias = "NDArray[np.uint8] | torch.Tensor"
 # The frames of a job, as they are in the worker.
 Decoded: TypeAlias = Generator[NDArray[np.uint8] | DeviceFrame, None, None]
 

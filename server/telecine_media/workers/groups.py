@@ -8,7 +8,6 @@ from contextlib import suppress
 from telecine_media.backends.base import NeedsRestart
 from telecine_media.errors import UserFacingError, first_line
 from telecine_media.workers.process import Channel, WorkerLost, WorkerProcess
-from telecine_server import metrics
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +82,6 @@ class GpuWorker:
         self._failures += not is_routine
         level = logging.INFO if is_routine else logging.WARNING
         log.log(level, "decoder %s is restarting: %s", self._name, cause)
-        metrics.DECODER_RESTARTS.labels(self._name).inc()
         self._retired.set()
         self._set_up(False)
 

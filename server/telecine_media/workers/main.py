@@ -26,7 +26,7 @@ from telecine_media.backends import cuda
 from telecine_media.backends.base import Decoder, decoder_class
 from telecine_media.backends.decoder_cache import DecoderCache
 from telecine_media.backends.gpu import Gpu
-from telecine_media.backends.pyav.audio import write_sound
+from telecine_media.backends.pyav.audio import write_audio
 from telecine_media.backends.pyav.probe import probe
 from telecine_media.errors import InvalidRequest, UserFacingError
 from telecine_media.image import image_size, read_image
@@ -101,7 +101,7 @@ class Connection:
             "decode_runs": self._decode_runs,
             "probe_image": lambda path: {"size": image_size(path)},
             "decode_image": self._decode_image,
-            "decode_sound": self._decode_sound,
+            "decode_audio": self._decode_audio,
         }
         started, self._waited = time.perf_counter(), 0.0
         try:
@@ -159,8 +159,8 @@ class Connection:
         self._send(read_image(path))
         return {}
 
-    def _decode_sound(self, path: str, target: str) -> Message:
-        write_sound(path, target)
+    def _decode_audio(self, path: str, target: str) -> Message:
+        write_audio(path, target)
         return {}
 
     def _send(self, array: Any) -> None:

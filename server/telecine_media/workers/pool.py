@@ -10,8 +10,9 @@ from typing import Any
 from telecine_media.backends.base import NeedsRestart, decoder_class
 from telecine_media.backends.cuda import DeviceError
 from telecine_media.backends.gpu import Gpu
-from telecine_media.device_budget import DeviceBudget
 from telecine_media.errors import UserFacingError
+from telecine_media.limits import DeviceBudget
+from telecine_media.observer import DecodeObserver
 from telecine_media.workers.device_slot import FrameMemory
 from telecine_media.workers.groups import CpuWorkers, GpuWorker
 from telecine_media.workers.process import (
@@ -23,23 +24,30 @@ from telecine_media.workers.process import (
     ignore,
     result_of,
 )
-from telecine_media.workers.scheduler import Scheduler, Ticket
+from telecine_media.workers.scheduler import Job, Scheduler
 
 # After one of these, a GPU decoder's process gets no more jobs.
 _RETIRING = DeviceError, NeedsRestart, WorkerLost
 
 
 class WorkerPool:
-    def __init__(self, pin_memory: bool, patience: float, budget: DeviceBudget | None) -> None:
-        """`patience` is the seconds that a worker may go without a sign of progress."""
-        self.patience = patience
+    def __init__(
+        self,
+        pin_memory: bool,
+        stall_timeout_s: float,
+        budget: DeviceBudget | None,
+        observer: DecodeObserver,
+    ) -> None:
+        """`stall_timeout_s` is the seconds that a worker may go without a sign of progress."""
+        self.stall_timeout_s = stall_timeout_s
+        self.observer = observer
         self.scheduler = Scheduler()
         self.sizes = self.scheduler.sizes
         self.gpus: dict[str, Gpu | None] = {}
         self.frame_memory = cache(partial(FrameMemory, budget.frames if budget else 0))
         self._pin_memory, self._device_bytes = pin_memory, budget.worker if budget else 0
         self._workers: dict[str, CpuWorkers | GpuWorker] = {}
-        self._turns: dict[Ticket, asyncio.Event] = {}
+        self._turns: dict[Job, asyncio.Event] = {}
         self._background: set[asyncio.Task[None]] = set()
 
     @property
@@ -70,28 +78,28 @@ class WorkerPool:
             if error:
                 raise error
 
-    async def run(self, ticket: Ticket, job: Message, receive: Receiver = ignore) -> Message:
+    async def run(self, job: Job, message: Message, receive: Receiver = ignore) -> Message:
         """Run the job when its turn comes. `receive` gets the arrays that it gives."""
-        self.scheduler.waiting.append(ticket)
-        turn = self._turns[ticket] = asyncio.Event()
+        self.scheduler.waiting.append(job)
+        turn = self._turns[job] = asyncio.Event()
         self._assign()
         try:
             await turn.wait()
         except BaseException:
-            self._release(ticket)
+            self._release(job)
             raise
         finally:
-            del self._turns[ticket]
-        if trial := self.scheduler.trial(ticket):
-            self._in_background(self._run(trial, job, ignore))
-        return await self._run(ticket, job, receive)
+            del self._turns[job]
+        if trial := self.scheduler.trial(job):
+            self._in_background(self._run(trial, message, ignore))
+        return await self._run(job, message, receive)
 
-    async def _run(self, ticket: Ticket, job: Message, receive: Receiver) -> Message:
-        assert ticket.decoder
+    async def _run(self, job: Job, message: Message, receive: Receiver) -> Message:
+        assert job.decoder
         try:
-            channel = await self._workers[ticket.decoder].take()
+            channel = await self._workers[job.decoder].take()
         except BaseException:
-            self._release(ticket)
+            self._release(job)
             raise
         started = time.perf_counter()
 
@@ -102,27 +110,27 @@ class WorkerPool:
             started += time.perf_counter() - paused
 
         try:
-            reply = await channel.exchange(job, receive_untimed, self.patience)
+            reply = await channel.exchange(message, receive_untimed, self.stall_timeout_s)
         except BaseException as error:
             if channel.process.gpu and not isinstance(error, _RETIRING):
                 # Other jobs share the process, so it is not killed for a cancel.
-                self._in_background(self._stop_job(ticket, channel))
+                self._in_background(self._stop_job(job, channel))
             else:
-                await self._finish(ticket, channel, error)
+                await self._finish(job, channel, error)
             raise
         seconds = None if "error" in reply else time.perf_counter() - started
-        self.scheduler.record(ticket, seconds)
-        return await self._finish_with(ticket, channel, reply)
+        self.scheduler.record(job, seconds)
+        return await self._finish_with(job, channel, reply)
 
-    async def _stop_job(self, ticket: Ticket, channel: Channel) -> None:
+    async def _stop_job(self, job: Job, channel: Channel) -> None:
         try:
-            reply = await channel.stop_job(self.patience)
+            reply = await channel.stop_job(self.stall_timeout_s)
         except WorkerLost as error:
-            await self._finish(ticket, channel, error)
+            await self._finish(job, channel, error)
         else:
-            await self._finish_with(ticket, channel, reply)
+            await self._finish_with(job, channel, reply)
 
-    async def _finish_with(self, ticket: Ticket, channel: Channel, reply: Message) -> Message:
+    async def _finish_with(self, job: Job, channel: Channel, reply: Message) -> Message:
         failure = None
         try:
             return result_of(reply)
@@ -130,27 +138,29 @@ class WorkerPool:
             failure = error
             raise
         finally:
-            await self._finish(ticket, channel, failure)
+            await self._finish(job, channel, failure)
 
-    async def _finish(
-        self, ticket: Ticket, channel: Channel, failure: BaseException | None
-    ) -> None:
-        assert ticket.decoder
+    async def _finish(self, job: Job, channel: Channel, failure: BaseException | None) -> None:
+        assert job.decoder
         try:
-            await self._workers[ticket.decoder].give_back(channel, failure)
+            await self._workers[job.decoder].give_back(channel, failure)
         finally:
-            self._release(ticket)
+            self._release(job)
 
-    def _release(self, ticket: Ticket) -> None:
-        self.scheduler.release(ticket)
+    def _release(self, job: Job) -> None:
+        self.scheduler.release(job)
         self._assign()
 
     def _assign(self) -> None:
-        for ticket in self.scheduler.assign():
-            self._turns[ticket].set()
+        for job in self.scheduler.assign():
+            self._turns[job].set()
 
     def _set_up(self, name: str, is_up: bool) -> None:
-        (self.scheduler.down.discard if is_up else self.scheduler.down.add)(name)
+        if is_up:
+            self.scheduler.down.discard(name)
+        else:
+            self.scheduler.down.add(name)
+            self.observer.on_restart(name)
         self._assign()
 
     def _in_background(self, work: Coroutine[Any, Any, object]) -> None:

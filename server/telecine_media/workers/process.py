@@ -57,26 +57,26 @@ class Channel:
         self._reader, self._writer = streams
         self.device_slot: SlotReader | None = None
 
-    async def exchange(self, job: Message, receive: Receiver, patience: float) -> Message:
+    async def exchange(self, job: Message, receive: Receiver, stall_timeout_s: float) -> Message:
         """Run a job, and return its last reply."""
         self._writer.write(json.dumps(job).encode() + b"\n")
-        while "array" in (reply := await self._reply(patience)):
+        while "array" in (reply := await self._reply(stall_timeout_s)):
             slot = self.device_slot or self.process.slot
             await receive(await asyncio.to_thread(slot.read, reply["array"]))
             self._writer.write(b"\n")
         return reply
 
-    async def stop_job(self, patience: float) -> Message:
+    async def stop_job(self, stall_timeout_s: float) -> Message:
         """End an exchange that was interrupted. The thread stops between two frames."""
         self._writer.write(b"stop\n")
-        while "array" in (reply := await self._reply(patience)):
+        while "array" in (reply := await self._reply(stall_timeout_s)):
             pass
         return reply
 
-    async def _reply(self, patience: float) -> Message:
+    async def _reply(self, stall_timeout_s: float) -> Message:
         while True:
             try:
-                async with asyncio.timeout(patience):
+                async with asyncio.timeout(stall_timeout_s):
                     line = await self._reader.readline()
             except TimeoutError:
                 raise WorkerLost("the decoder hung on this file, and was killed") from None
@@ -150,7 +150,7 @@ class WorkerProcess:
     ) -> None:
         async def ask(channel: Channel, **job: Any) -> Message:
             # The imports may take far longer than any job.
-            return result_of(await channel.exchange(job, ignore, limits.DECODER_START_SECONDS))
+            return result_of(await channel.exchange(job, ignore, limits.WORKER_START_TIMEOUT_S))
 
         result = await ask(self.channels[0], job="start", device_bytes=device_bytes)
         gpu = self.gpu = result["gpu"] and Gpu(**result["gpu"])

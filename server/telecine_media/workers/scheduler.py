@@ -11,7 +11,7 @@ _STALE_AFTER_JOBS = 64
 
 
 @dataclass(eq=False)
-class Ticket:
+class Job:
     """A job, as far as the scheduler knows it."""
 
     # With two, the first gets the job only if it would finish no later than the second.
@@ -28,81 +28,81 @@ class Scheduler:
         self.sizes: dict[str, int] = {}  # How many jobs each decoder runs at once.
         self.device_bytes: dict[str, int] = {}  # What a GPU decoder's running jobs may need.
         self.down: set[str] = set()
-        self.waiting: list[Ticket] = []
-        self._running: list[Ticket] = []
+        self.waiting: list[Job] = []
+        self._running: list[Job] = []
         self._paces: dict[tuple[str, Hashable], float] = {}  # Seconds for a unit of work.
         self._next_trial = Counter[tuple[str, Hashable]]()  # In jobs that the other decoder does.
 
-    def assign(self) -> list[Ticket]:
+    def assign(self) -> list[Job]:
         """Start every waiting job that can start now."""
         started, full = [], set[str]()
         queued_seconds: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
-        for ticket in self.waiting:
+        for job in self.waiting:
             if len(self._running) == sum(self.sizes.values()):
                 break
-            up = [name for name in ticket.decoders if name not in self.down]
-            *others, last = up or [ticket.fallback or ticket.decoders[0]]
-            seconds = self._seconds(last, ticket) or 0.0
+            up = [name for name in job.decoders if name not in self.down]
+            *others, last = up or [job.fallback or job.decoders[0]]
+            seconds = self._seconds(last, job) or 0.0
             due = queued_seconds[last] / self.sizes[last] + seconds
-            in_time = [name for name in others if self._finishes_within(name, ticket, due)]
+            in_time = [name for name in others if self._finishes_within(name, job, due)]
             free = (name for name in (*in_time, last) if name not in full)
-            if decoder := next((name for name in free if self._has_room(name, ticket)), None):
-                started.append(self._start(ticket, decoder))
+            if decoder := next((name for name in free if self._has_room(name, job)), None):
+                started.append(self._start(job, decoder))
             else:
                 full.add(last)  # Smaller jobs behind this one must not starve it.
                 queued_seconds[last] += seconds
-        self.waiting = [ticket for ticket in self.waiting if not ticket.decoder]
+        self.waiting = [job for job in self.waiting if not job.decoder]
         return started
 
-    def trial(self, ticket: Ticket) -> Ticket | None:
+    def trial(self, job: Job) -> Job | None:
         """A started copy of a job, if the decoder that did not get it needs measuring.
 
         The copy's frames are thrown away, so a decoder that turns out to be slow delays nothing.
         """
-        name = ticket.decoders[0]
-        if len(ticket.decoders) == 1 or ticket.decoder == name:
+        name = job.decoders[0]
+        if len(job.decoders) == 1 or job.decoder == name:
             return None
-        key = name, ticket.kind
+        key = name, job.kind
         self._next_trial[key] -= 1
-        if self._next_trial[key] > 0 or name in self.down or not self._has_room(name, ticket):
+        if self._next_trial[key] > 0 or name in self.down or not self._has_room(name, job):
             return None
         self._next_trial[key] = _STALE_AFTER_JOBS
         self._paces.pop(key, None)
-        copy = Ticket([name], None, ticket.kind, ticket.work, ticket.device_bytes)
+        copy = Job([name], None, job.kind, job.work, job.device_bytes)
         return self._start(copy, name)
 
-    def record(self, ticket: Ticket, seconds: float | None) -> None:
+    def record(self, job: Job, seconds: float | None) -> None:
         """Take a finished job's time into its decoder's pace. None means that the job failed."""
-        if not (ticket.decoder and ticket.work):
+        if not (job.decoder and job.work):
             return
-        key = ticket.decoder, ticket.kind
+        key = job.decoder, job.kind
         self._next_trial[key] = _STALE_AFTER_JOBS
         if seconds is None:
             self._paces.pop(key, None)
             return
-        latest = seconds / ticket.work
+        latest = seconds / job.work
         pace = self._paces.get(key, latest)
         pace += _SMOOTHING * (latest - pace)
         # A GPU that the model has made busy loses its work at once, and wins it back slowly.
-        self._paces[key] = max(pace, latest) if ticket.decoder in self.device_bytes else pace
+        self._paces[key] = max(pace, latest) if job.decoder in self.device_bytes else pace
 
-    def release(self, ticket: Ticket) -> None:
-        (self._running if ticket.decoder else self.waiting).remove(ticket)
+    def release(self, job: Job) -> None:
+        (self._running if job.decoder else self.waiting).remove(job)
 
-    def _start(self, ticket: Ticket, decoder: str) -> Ticket:
-        ticket.decoder = decoder
-        self._running.append(ticket)
-        return ticket
+    def _start(self, job: Job, decoder: str) -> Job:
+        job.decoder = decoder
+        self._running.append(job)
+        return job
 
-    def _has_room(self, name: str, ticket: Ticket) -> bool:
+    def _has_room(self, name: str, job: Job) -> bool:
         needs = [other.device_bytes for other in self._running if other.decoder == name]
-        total = sum(needs) + ticket.device_bytes
+        total = sum(needs) + job.device_bytes
         return len(needs) < self.sizes[name] and total <= self.device_bytes.get(name, total)
 
-    def _seconds(self, name: str, ticket: Ticket) -> float | None:
-        pace = self._paces.get((name, ticket.kind))
-        return None if pace is None else pace * ticket.work
+    def _seconds(self, name: str, job: Job) -> float | None:
+        pace = self._paces.get((name, job.kind))
+        return None if pace is None else pace * job.work
 
-    def _finishes_within(self, name: str, ticket: Ticket, due: float) -> bool:
-        seconds = self._seconds(name, ticket)
+    def _finishes_within(self, name: str, job: Job, due: float) -> bool:
+        seconds = self._seconds(name, job)
         return seconds is not None and seconds <= due

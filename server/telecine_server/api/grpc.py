@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from dataclasses import asdict
 
 import grpc
 
-from telecine_media.thumbnails import Thumbnails
+from telecine_media.export import Thumbnails
 from telecine_proto import pb, rpc
 from telecine_server import limits
 from telecine_server.api.status import Context, call, counted, send
@@ -73,7 +74,7 @@ class Service(rpc.InferenceServiceServicer):
         self, request: pb.TranscribeRequest, context: Context
     ) -> pb.TranscribeResponse:
         async with call("Transcribe", context), self._media.open(request.media) as file:
-            return await self._transcripts.get(file)
+            return pb.TranscribeResponse(**asdict(await self._transcripts.get(file)))
 
     # The streaming methods write their responses. gRPC would leave a generator suspended when its
     # call is cancelled, and so its work running.

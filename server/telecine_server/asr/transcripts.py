@@ -4,17 +4,17 @@ import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
-from google.protobuf import json_format
 
 from telecine_media.reader import MediaReader
-from telecine_proto import pb
 from telecine_server import metrics
+from telecine_server.asr.segments import SpeechSegment, dump_segments, load_segments
 from telecine_server.asr.windows import windows
 from telecine_server.errors import CannotStart
 from telecine_server.inputs.media_file import MediaFile
@@ -28,13 +28,25 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FOLDER = "transcripts-v1"  # Raise the version when the files, or how sound is heard, change.
+FOLDER = "transcripts-v1"  # Raise the version when the format or the transcribing changes.
 _FOLDER_BYTES = 10**9  # Over ten thousand hours of speech.
-_AT_ONCE = 2  # One video's sound is decoded while another's is heard.
+_AT_ONCE = 2  # One video's audio is decoded while another's is transcribed.
+
+
+@dataclass(frozen=True)
+class Transcript:
+    """What is said in a video, and the speech model that transcribed it."""
+
+    segments: list[SpeechSegment]
+    model: str
+    model_digest: str
 
 
 class Transcripts:
-    """Nothing is downloaded, loaded or written until the first transcript is asked for."""
+    """Transcribes videos with Whisper, through a cache on disk.
+
+    Nothing is downloaded, loaded or written until the first transcript is asked for.
+    """
 
     def __init__(
         self,
@@ -47,7 +59,7 @@ class Transcripts:
         self._name, self._cache_dir, self._reader, self._device = model, cache_dir, reader, device
         self._device_bytes = device_bytes
         self._identities = Memo[tuple[Path, str]](1)
-        self._flights = SingleFlight[pb.TranscribeResponse]()
+        self._flights = SingleFlight[list[SpeechSegment]]()
         self._turns = asyncio.Semaphore(_AT_ONCE)
         self._thread = ThreadPoolExecutor(1, "speech")
         self._whisper: Whisper | None = None
@@ -57,14 +69,14 @@ class Transcripts:
     def _folder(self) -> Folder:
         return Folder(self._cache_dir / FOLDER, _FOLDER_BYTES)
 
-    async def get(self, file: MediaFile) -> pb.TranscribeResponse:
+    async def get(self, file: MediaFile) -> Transcript:
         weights, model_digest = await self._identities.get(
             self._name, lambda: asyncio.to_thread(self._fetch_model)
         )
         key = f"{digest([file.id, model_digest])}.json"
         async with self._flights.join(key, lambda: self._find_or_make(key, file, weights)) as seat:
-            segments = (await seat.result).segments
-        return pb.TranscribeResponse(segments=segments, model=self._name, model_digest=model_digest)
+            segments = await seat.result
+        return Transcript(segments, self._name, model_digest)
 
     def _fetch_model(self) -> tuple[Path, str]:
         checkpoint = Checkpoint(self._name)
@@ -73,12 +85,10 @@ class Transcripts:
         checkpoint.fetch_weights()
         return checkpoint.folder, checkpoint.digest()
 
-    async def _find_or_make(
-        self, key: str, file: MediaFile, weights: Path
-    ) -> pb.TranscribeResponse:
+    async def _find_or_make(self, key: str, file: MediaFile, weights: Path) -> list[SpeechSegment]:
         if path := self._folder.find(key):
-            with suppress(OSError, ValueError, json_format.ParseError):
-                found = json_format.Parse(path.read_bytes(), pb.TranscribeResponse())
+            with suppress(OSError, ValueError):
+                found = load_segments(path.read_bytes())
                 self._found.inc()
                 return found
             self._folder.remove(key)
@@ -88,28 +98,30 @@ class Transcripts:
         self._made.inc()
         try:
             with self._folder.draft() as draft:
-                draft.write_text(json_format.MessageToJson(made))
+                draft.write_bytes(dump_segments(made))
                 self._folder.publish(draft, key)
         except OSError as error:
             log.warning("a transcript is not cached: %s", error)
         return made
 
-    async def _make(self, file: MediaFile, weights: Path) -> pb.TranscribeResponse:
-        transcript, loop = pb.TranscribeResponse(), asyncio.get_running_loop()
-        with self._folder.draft() as path, path.open("rb") as sound:
-            await self._reader.sound(file.path, path)
-            remaining = windows(sound)
+    async def _make(self, file: MediaFile, weights: Path) -> list[SpeechSegment]:
+        segments: list[SpeechSegment] = []
+        loop = asyncio.get_running_loop()
+        with self._folder.draft() as path, path.open("rb") as audio:
+            await self._reader.audio(file.path, path)
+            remaining = windows(audio)
 
-            def hear_next() -> list[pb.SpeechSegment] | None:
-                if not (first := next(remaining, None)):
+            def transcribe_batch() -> list[SpeechSegment] | None:
+                first = next(remaining, None)
+                if first is None:
                     return None
                 whisper = self._load(weights)
-                return whisper.hear([first, *islice(remaining, whisper.batch_size - 1)])
+                return whisper.transcribe([first, *islice(remaining, whisper.batch_size - 1)])
 
             # A batch at a time, so that cancelling stops the work and videos take turns.
-            while (heard := await loop.run_in_executor(self._thread, hear_next)) is not None:
-                transcript.segments.extend(heard)
-        return transcript
+            while (batch := await loop.run_in_executor(self._thread, transcribe_batch)) is not None:
+                segments += batch
+        return segments
 
     def _load(self, weights: Path) -> "Whisper":
         if not self._whisper:

@@ -1,4 +1,4 @@
-"""Whisper, run greedily by transformers, so that the same sound always gives the same text."""
+"""Whisper, run greedily by transformers, so that the same audio always gives the same text."""
 
 import logging
 import zlib
@@ -11,12 +11,12 @@ import torch
 from transformers import WhisperForConditionalGeneration, WhisperProcessor
 
 from telecine_media.audio import SAMPLE_RATE
-from telecine_proto import pb
+from telecine_server.asr.segments import SpeechSegment
 from telecine_server.asr.windows import Window
 
 log = logging.getLogger(__name__)
 
-# The thresholds of Whisper's own decoder, for sound without speech and for text that loops.
+# The thresholds of Whisper's own decoder, for audio without speech and for text that loops.
 _NO_SPEECH, _LOG_PROBABILITY, _COMPRESSION = 0.6, -1.0, 2.4
 _GPU_BATCH, _CPU_BATCH = 8, 4
 _WORKING_BYTES = 2 * 2**30
@@ -39,7 +39,7 @@ class Whisper:
         encoder.forward = _remembering_last(encoder.forward)
 
     @torch.inference_mode()
-    def hear(self, windows: Sequence[Window]) -> list[pb.SpeechSegment]:
+    def transcribe(self, windows: Sequence[Window]) -> list[SpeechSegment]:
         inputs = self._processor(
             [window.samples for window in windows],
             sampling_rate=SAMPLE_RATE,
@@ -47,7 +47,7 @@ class Whisper:
             return_tensors="pt",
         ).to(self._model.device, self._model.dtype)
         multilingual = getattr(self._model.generation_config, "is_multilingual", False)
-        heard = self._model.generate(
+        generated = self._model.generate(
             **inputs,
             task="transcribe" if multilingual else None,
             return_timestamps=True,
@@ -58,20 +58,20 @@ class Whisper:
             logprob_threshold=_LOG_PROBABILITY,
         )
         segments = []
-        for window, pieces in zip(windows, heard["segments"], strict=True):
+        for window, pieces in zip(windows, generated["segments"], strict=True):
             previous = ""
             for piece in pieces:
                 text = self._processor.decode(piece["tokens"], skip_special_tokens=True).strip()
                 start, end = (min(float(piece[edge]), window.seconds) for edge in ("start", "end"))
                 if text and text != previous and start < end and not _loops(text):
                     start, end = (round(window.start + edge, 3) for edge in (start, end))
-                    segments.append(pb.SpeechSegment(start=start, end=end, text=text))
+                    segments.append(SpeechSegment(start=start, end=end, text=text))
                 previous = text
         return segments
 
 
 def _remembering_last(encode: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers encodes the same sound for its language, its text, and the test for speech."""
+    """transformers encodes the same audio for its language, its text, and the test for speech."""
     last: tuple[torch.Tensor, Any] | None = None
 
     @wraps(encode)

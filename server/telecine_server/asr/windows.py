@@ -1,4 +1,4 @@
-"""Cuts sound into pieces that Whisper takes whole, so that many can be heard in one batch."""
+"""Cuts audio into pieces that Whisper takes whole, so that many can be transcribed in one batch."""
 
 from collections.abc import Iterator
 from typing import BinaryIO, NamedTuple
@@ -23,12 +23,12 @@ class Window(NamedTuple):
         return len(self.samples) / SAMPLE_RATE
 
 
-def windows(sound: BinaryIO) -> Iterator[Window]:
+def windows(audio: BinaryIO) -> Iterator[Window]:
     """Each ends at the quietest moment of its last seconds, so seldom inside a word."""
     position = 0
     while True:
-        sound.seek(position * SAMPLE.itemsize)
-        samples = np.frombuffer(sound.read(WINDOW * SAMPLE.itemsize), SAMPLE) / np.float32(2**15)
+        audio.seek(position * SAMPLE.itemsize)
+        samples = np.frombuffer(audio.read(WINDOW * SAMPLE.itemsize), SAMPLE) / np.float32(2**15)
         if not len(samples):
             return
         audible = np.abs(samples) > _SILENT_PEAK

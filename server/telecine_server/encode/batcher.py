@@ -10,9 +10,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from telecine_media.backends.base import Frame
+from telecine_media.frame import Frame, as_rgb
 from telecine_media.index import Track
-from telecine_media.rgb import as_rgb
 from telecine_server import metrics
 from telecine_server.encode.host_pixels import HostPixels, resized
 from telecine_server.errors import OverLimit

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
-from telecine_media.frame_sampling import FrameSampling
+from telecine_media.frame_sampling import FrameSampling, plan_frames
 from telecine_media.index import FrameIndex
 from telecine_media.limits import MAX_FRAMES
-from telecine_media.reader import MediaReader
-from telecine_media.video_read import Route
+from telecine_media.reader import DecodePlan, MediaReader
 from telecine_proto import pb
 from telecine_server.errors import InvalidRequest, OverLimit
 from telecine_server.inputs.context_budget import frames_that_fit, room_for_video
@@ -27,7 +26,7 @@ class VideoPlan:
     index: FrameIndex
     sampling: FrameSampling
     frames: pb.FramePlan
-    route: Route
+    route: DecodePlan
 
 
 @dataclass(frozen=True)
@@ -74,16 +73,8 @@ class Planner:
             indices, layout = self._pick_within(room, index, sampling)
         else:
             indices, layout = self._pick(index, sampling)
-        height, width = sampling.size(index.track)
-        frames = pb.FramePlan(
-            frame_indices=indices,
-            timestamps=index.timestamps(indices),
-            frame_count=index.frame_count,
-            duration_seconds=index.duration,
-            width=width,
-            height=height,
-        )
-        return layout, VideoPlan(index, sampling, frames, self._reader.route(index.track))
+        frames = pb.FramePlan(**asdict(plan_frames(index, indices, sampling)))
+        return layout, VideoPlan(index, sampling, frames, self._reader.plan_decode(index.track))
 
     def length(self, index: FrameIndex, sampling: FrameSampling) -> int:
         """The tokens that the video would add to a prompt."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from telecine_media.device_budget import AMPLE, LEAST, DeviceBudget
+from telecine_media.limits import MAX_DEVICE_BUDGET, MIN_DEVICE_BUDGET, DeviceBudget
 from telecine_server.limits import RUNNING_QUERIES
 from telecine_server.memory.card import GIB, Card, gib
 from telecine_server.memory.footprint import Batch, Footprint
@@ -137,7 +137,7 @@ def plan_memory(card: Card, model: Footprint, options: PlanOptions) -> MemoryPla
         model,
         options,
         tower=GIB // 2 if model.runs_tower else 0,
-        decoders=LEAST if is_on_gpu else None,
+        decoders=MIN_DEVICE_BUDGET if is_on_gpu else None,
     )
     for tokens, change in _increases(plan):
         larger = replace(plan, **change)
@@ -169,11 +169,11 @@ def _increases(plan: MemoryPlan) -> Iterator[tuple[int, dict[str, Any]]]:
     yield useful, {"step_sequences": 16}
     yield useful, {"tower": tower}
     yield good, {"step_sequences": 32}
-    yield good, {"decoders": LEAST if decodes else plan.decoders}
+    yield good, {"decoders": MIN_DEVICE_BUDGET if decodes else plan.decoders}
     yield good, {"step_tokens": 4096}
     yield good, {"step_sequences": 64}
     yield good, {"tower": 2 * tower}
-    yield good, {"decoders": AMPLE if decodes else plan.decoders}
+    yield good, {"decoders": MAX_DEVICE_BUDGET if decodes else plan.decoders}
     yield good, {"step_tokens": 8192}
     yield good, {"step_sequences": 128}
     yield good, {"tower": 4 * tower}

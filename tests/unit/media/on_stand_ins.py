@@ -12,13 +12,12 @@ import psutil
 import pytest
 import torch
 
-from telecine_media import startup
+from telecine_media import limits
 from telecine_media.backends.pyav import internals
-from telecine_media.device_budget import AMPLE, LEAST
 from telecine_media.errors import CannotStart, InvalidRequest
-from telecine_media.reader import MediaReader
-from telecine_media.rgb import host_rgb
-from telecine_media.startup import open_reader
+from telecine_media.frame import host_rgb
+from telecine_media.limits import MAX_DEVICE_BUDGET, MIN_DEVICE_BUDGET
+from telecine_media.reader import MediaReader, open_reader
 from telecine_media.workers.scheduler import Scheduler
 from telecine_server import metrics
 from tests.support import nvdec_stand_in
@@ -50,7 +49,9 @@ def fast_gpu(monkeypatch):
 
 @asynccontextmanager
 async def opened(decoder="nvdec", **options):
-    async with open_reader(decoder, True, True, **options) as reader:
+    async with open_reader(
+        decoder, True, True, observer=metrics.DecodeMetrics(), **options
+    ) as reader:
         yield reader
 
 
@@ -81,7 +82,7 @@ async def until(condition):
 def card_with_room_for(surfaces):
     """A budget with about that many of the test clips' surfaces, and the start-up check's too."""
     context, slots = 256 * 2**20 + 58 * 1536 * 1024, 2 * 2 * 2**20
-    return AMPLE._replace(worker=context + slots + surfaces * 256 * 192 * 3 // 2)
+    return MAX_DEVICE_BUDGET._replace(worker=context + slots + surfaces * 256 * 192 * 3 // 2)
 
 
 @pytest.mark.parametrize("engines", [1, 5])
@@ -123,7 +124,7 @@ async def test_it_refuses_what_it_or_the_card_cannot_decode(driver):
     async with opened() as reader:
         for change in {"codec": "av1"}, {"pixel_format": "yuv420p10le"}, {"stored_width": 191}:
             with pytest.raises(InvalidRequest, match=str(*change.values())):
-                reader.route(plain_index([0], **change).track)
+                reader.plan_decode(plain_index([0], **change).track)
 
 
 def test_another_pyav_is_refused(monkeypatch):
@@ -187,9 +188,9 @@ async def test_the_cpu_takes_over_and_a_broken_worker_is_replaced(
     async with opened() as reader:
         (broken,) = gpu_processes()
         driver.inject(function, fault, after=5, count=1)
-        reader.pool.patience = 3 if fault == "hangs" else 60
+        reader.pool.stall_timeout_s = 3 if fault == "hangs" else 60
         assert "pyav" in await decoders_of_right_frames(reader, video)
-        reader.pool.patience = 60
+        reader.pool.stall_timeout_s = 60
         await until(lambda: not reader.pool.scheduler.down)
         assert not broken.is_running()
         assert await decoders_of_right_frames(reader, video) == "nvdec"
@@ -240,7 +241,7 @@ async def test_start_up_checks_frame_0_and_bt709(driver, monkeypatch, fault):
         is_first = rgb[0, 0, 0] < 6
         return rgb * 0 if frame.is_cuda and fault == "frame 0" and is_first else rgb
 
-    monkeypatch.setattr(startup, "host_rgb", faulty)
+    monkeypatch.setattr("telecine_media.reader.host_rgb", faulty)
     with pytest.raises(CannotStart, match="frames differ"):
         async with opened("dali"):
             pass
@@ -272,7 +273,7 @@ async def test_damage_has_the_cpus_outcome_whichever_worker_is_free(
             refused += isinstance(expected, str)
         assert refused >= 2
         for codec in "vp9", "av1":  # NVDEC would say nothing of damage in these.
-            assert reader.route(plain_index([0], codec=codec).track).decoders == ["pyav"]
+            assert reader.plan_decode(plain_index([0], codec=codec).track).decoders == ["pyav"]
 
 
 async def test_auto_measures_nvdec_before_it_relies_on_it(driver, tmp_path):
@@ -290,7 +291,7 @@ async def test_auto_shares_a_video_to_the_bit(driver, video, fast_gpu):
 
 
 async def test_decoders_stay_within_the_budget(driver, fast_gpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "LEAST", LEAST._replace(worker=0))
+    monkeypatch.setattr(limits, "MIN_DEVICE_BUDGET", MIN_DEVICE_BUDGET._replace(worker=0))
     paths = [clip(tmp_path / f"{seed}.mp4", 45, seed=seed) for seed in range(8)]
     async with opened("auto", budget=card_with_room_for(80)) as reader:
         results = await asyncio.gather(*(decoders_of_right_frames(reader, p) for p in paths * 2))
@@ -306,15 +307,18 @@ async def test_decoders_stay_within_the_budget(driver, fast_gpu, tmp_path, monke
 
 async def test_the_budgets_fit_the_videos_that_they_are_meant_for(driver):
     driver.engines = 7
-    for budget, (width, height) in (LEAST, (1920, 1080)), (AMPLE, (3840, 2160)):
+    for budget, (width, height) in (
+        (MIN_DEVICE_BUDGET, (1920, 1080)),
+        (MAX_DEVICE_BUDGET, (3840, 2160)),
+    ):
         async with opened("auto", budget=budget) as reader:
             track = plain_index([0], stored_width=width, stored_height=height).track
-            assert reader.route(track).decoders == ["nvdec", "pyav"]
+            assert reader.plan_decode(track).decoders == ["nvdec", "pyav"]
 
 
 async def test_frames_beyond_the_budget_wait_in_pinned_memory(driver, video):
     frame_bytes = 200 * 152 * 3 // 2
-    async with opened(budget=AMPLE._replace(frames=10 * frame_bytes)) as reader:
+    async with opened(budget=MAX_DEVICE_BUDGET._replace(frames=10 * frame_bytes)) as reader:
         gc.collect()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -350,7 +354,7 @@ async def test_dali_and_decord_take_hd_colours(driver, video, tmp_path, decoder)
 
 
 async def test_dali_reuses_its_decoders_or_is_restarted(driver, video, tmp_path, monkeypatch):
-    monkeypatch.setattr(startup, "LEAST", LEAST._replace(worker=0))
+    monkeypatch.setattr(limits, "MIN_DEVICE_BUDGET", MIN_DEVICE_BUDGET._replace(worker=0))
     unaligned = clip(tmp_path / "vp9.webm", 90, size=(200, 152), **VP9)
     async with opened("dali", budget=card_with_room_for(160)) as reader:
         (process,), made = gpu_processes(), driver.calls("cuvidCreateDecoder")

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from telecine_media.audio import SAMPLE, SAMPLE_RATE
-from telecine_media.backends.pyav.audio import write_sound
+from telecine_media.backends.pyav.audio import write_audio
 from telecine_media.errors import OverLimit
 from telecine_server.asr.windows import WINDOW, windows
 from tests.support.speech import RATE, sounding_clip
@@ -17,7 +17,7 @@ TONE = (np.sin(np.arange(RATE) * 0.1) * 9000).astype(np.int16)
 
 def loud_seconds(video):
     (target := video.with_suffix(".pcm")).touch()
-    write_sound(str(video), str(target))
+    write_audio(str(video), str(target))
     loud = np.flatnonzero(np.abs(np.fromfile(target, SAMPLE)) > 4000) / SAMPLE_RATE
     stretches = np.split(loud, np.flatnonzero(np.diff(loud) > 0.1) + 1)
     return [edge for stretch in stretches for edge in (stretch[0], stretch[-1])]

@@ -87,7 +87,7 @@ async def test_a_stuck_worker_is_killed_and_replaced(reader, tmp_path, monkeypat
     for worker in stopped:
         worker.send_signal(signal.SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(reader.pool, "patience", 0.5 if fault == "hung" else 60)
+        patch.setattr(reader.pool, "stall_timeout_s", 0.5 if fault == "hung" else 60)
         jobs = [asyncio.create_task(reader.index(path)) for _ in stopped]
         await asyncio.sleep(0.1)
         for job, worker in zip(jobs, stopped, strict=True):

@@ -14,7 +14,7 @@ from telecine_media.backends.pyav.clips import cut_clip
 from telecine_media.backends.pyav.probe import probe
 from telecine_media.backends.pyav.source import Source
 from telecine_media.errors import InvalidRequest
-from telecine_media.startup import open_reader
+from telecine_media.reader import open_reader
 from tests.support.media import clip, decode_from_start, remux
 
 

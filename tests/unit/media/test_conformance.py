@@ -8,8 +8,8 @@ import pytest_asyncio
 
 from telecine_media.backends.base import DECODERS, decoder_class
 from telecine_media.errors import InvalidRequest
-from telecine_media.rgb import host_rgb
-from telecine_media.startup import open_reader
+from telecine_media.frame import host_rgb
+from telecine_media.reader import open_reader
 from tests.support.media import (
     BARS,
     add_cover_and_track,
@@ -127,7 +127,7 @@ async def assert_conforms(reader, path):
         for number, frame in zip(indices, frames, strict=True):
             assert frame.shape == (index.track.height, index.track.width, 3)
             difference = frame.astype(int) - plain[number][0]
-            if reader.route(index.track).colour == "pyav-cpu":
+            if reader.plan_decode(index.track).colour == "pyav-cpu":
                 assert not difference.any(), f"frame {number} of {indices}"
             else:  # swscale rounds down by a level or two, and DALI interpolates chroma.
                 assert np.abs(difference @ LUMA).mean() < 2.2, f"frame {number} of {indices}"

@@ -10,8 +10,7 @@ import pytest
 
 from telecine_media.backends.pyav.nvdec import NvdecDecoder
 from telecine_media.errors import CannotStart, InvalidRequest
-from telecine_media.reader import MediaReader
-from telecine_media.startup import open_reader
+from telecine_media.reader import MediaReader, open_reader
 from tests.support import cuda_stand_in, nvdec_stand_in
 from tests.support.media import clip, damaged_copies
 

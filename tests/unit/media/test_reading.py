@@ -9,7 +9,7 @@ import pytest
 from telecine_media import limits
 from telecine_media.backends.pyav import packets
 from telecine_media.backends.pyav.probe import probe
-from telecine_media.startup import open_reader
+from telecine_media.reader import open_reader
 from telecine_server import metrics
 from tests.support.media import clip, decode_from_start, x264, x265
 

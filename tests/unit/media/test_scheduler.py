@@ -7,7 +7,7 @@ from itertools import count
 
 import pytest
 
-from telecine_media.workers.scheduler import Scheduler, Ticket
+from telecine_media.workers.scheduler import Job, Scheduler
 
 CPU_WORKERS, ENGINES, VIDEOS_AT_ONCE, RUNS = 16, 7, 4, 64
 
@@ -28,17 +28,17 @@ def simulate(decoders, gpu_pace, seed, videos=24, at_once=VIDEOS_AT_ONCE):
             reading.append((unread.popleft(), deque()))
         for runs, started in reading:
             while runs and len(started) < 2 * workers and len(set(started) - done) < workers:
-                started.append(Ticket(decoders, work=runs.popleft()))
+                started.append(Job(decoders, work=runs.popleft()))
                 scheduler.waiting.append(started[-1])
         for assigned in scheduler.assign():
-            for ticket in filter(None, [assigned, scheduler.trial(assigned)]):
-                pace = gpu_pace(now) if ticket.decoder == "nvdec" else 1
-                seconds = ticket.work * pace * dice.uniform(0.8, 1.2)
-                heapq.heappush(finishing, (now + seconds, next(order), seconds, ticket))
-        now, _, seconds, ticket = heapq.heappop(finishing)
-        scheduler.record(ticket, seconds)
-        scheduler.release(ticket)
-        done.add(ticket)
+            for job in filter(None, [assigned, scheduler.trial(assigned)]):
+                pace = gpu_pace(now) if job.decoder == "nvdec" else 1
+                seconds = job.work * pace * dice.uniform(0.8, 1.2)
+                heapq.heappush(finishing, (now + seconds, next(order), seconds, job))
+        now, _, seconds, job = heapq.heappop(finishing)
+        scheduler.record(job, seconds)
+        scheduler.release(job)
+        done.add(job)
         for _, started in reading:
             while started and started[0] in done:
                 started.popleft()
@@ -79,8 +79,8 @@ def test_it_follows_a_change_of_pace(paces):
 def test_a_large_job_is_not_starved_of_device_memory():
     scheduler = Scheduler()
     scheduler.sizes["nvdec"], scheduler.device_bytes["nvdec"] = 3, 10
-    first, large, small = tickets = [Ticket(["nvdec"], device_bytes=size) for size in (4, 8, 2)]
-    scheduler.waiting += tickets
+    first, large, small = jobs = [Job(["nvdec"], device_bytes=size) for size in (4, 8, 2)]
+    scheduler.waiting += jobs
     assert scheduler.assign() == [first]
     scheduler.release(first)
     assert scheduler.assign() == [large, small]

@@ -1,4 +1,4 @@
-"""Decodes videos in this process's own workers, for endpoints that take only pictures."""
+"""Decodes videos in this process's own workers, for endpoints that take only images."""
 
 import asyncio
 import shutil
@@ -25,7 +25,7 @@ _QUALITY = 95
 
 class Frames(NamedTuple):
     plan: FramePlan
-    pictures: list[bytes]
+    images: list[bytes]
 
 
 class LocalFrames:
@@ -43,21 +43,16 @@ class LocalFrames:
 
     async def _read(self, video: Video) -> Frames:
         async with self._opened(video.source) as (reader, path):
-            from telecine_media.frame_sampling import FrameSampling, no_default
-            from telecine_media.thumbnails import jpeg_frames
+            from telecine_media.export import sample_jpegs
+            from telecine_media.frame_sampling import FrameSampling
 
-            sampling, index = FrameSampling(**sampling_fields(video)), await reader.index(path)
-            indices = sampling.pick(index, no_default)
-            height, width = sampling.size(index.track)
-            pictures = await jpeg_frames(reader, path, index, indices, (width, height), _QUALITY)
-        times = index.timestamps(indices)
-        return Frames(
-            FramePlan(indices, times, index.frame_count, index.duration, width, height), pictures
-        )
+            sampling = FrameSampling(**sampling_fields(video))
+            plan, images = await sample_jpegs(reader, path, sampling, _QUALITY)
+        return Frames(FramePlan(**vars(plan)), images)
 
     async def preview(self, source: Source, indices: Sequence[int], max_side: int) -> list[bytes]:
         async with self._opened(source) as (reader, path):
-            from telecine_media.thumbnails import Thumbnails
+            from telecine_media.export import Thumbnails
 
             return await Thumbnails(reader).make(path, indices, max_side)
 
@@ -80,7 +75,7 @@ class LocalFrames:
         async with self._starting:
             if not self._reader:
                 try:
-                    from telecine_media.startup import open_reader
+                    from telecine_media.reader import open_reader
                 except ModuleNotFoundError as error:
                     raise RunStopped(
                         "sending videos to an endpoint needs telecine's frames extra, "

@@ -12,7 +12,7 @@ from av.audio.stream import AudioStream
 from av.container import InputContainer
 from av.stream import Discard
 
-from telecine_media.audio import MAX_SOUND_HOURS, SAMPLE, SAMPLE_RATE
+from telecine_media.audio import MAX_AUDIO_HOURS, SAMPLE, SAMPLE_RATE
 from telecine_media.backends.pyav.container import check_codec, open_container, reporting_damage
 from telecine_media.backends.pyav.probe import first_frame_seconds
 from telecine_media.errors import InvalidRequest, OverLimit
@@ -22,7 +22,7 @@ from telecine_media.workers.heartbeat import beating
 _GAP_SAMPLES = SAMPLE_RATE // 10
 
 
-def write_sound(path: str, target: str) -> None:
+def write_audio(path: str, target: str) -> None:
     """Sample 0 is at the first frame, and pauses are silence. With no sound, nothing is written."""
     with reporting_damage():
         origin = first_frame_seconds(path)
@@ -72,8 +72,8 @@ def _write_in_time(
         due = (position or 0) if seconds is None else round((seconds - origin) * SAMPLE_RATE)
         jumps = position is None or due > position + _GAP_SAMPLES
         position = due if jumps or position is None else position
-        if position > MAX_SOUND_HOURS * 3600 * SAMPLE_RATE:
-            raise OverLimit(f"the sound lasts over {MAX_SOUND_HOURS} hours")
+        if position > MAX_AUDIO_HOURS * 3600 * SAMPLE_RATE:
+            raise OverLimit(f"the sound lasts over {MAX_AUDIO_HOURS} hours")
         if jumps:
             file.seek(max(position, 0) * SAMPLE.itemsize)
         file.write(samples[max(-position, 0) * SAMPLE.itemsize :])

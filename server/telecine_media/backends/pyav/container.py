@@ -24,12 +24,12 @@ _VIDEO_DECODERS = (
     "vc1,h263,flv,vp6f,theora,mjpeg,gif,png,prores,dnxhd,dvvideo,cfhd,ffv1,huffyuv,ffvhuff,utvideo,"
     "qtrle,rawvideo"
 )
-_SOUND_DECODERS = (
+_AUDIO_DECODERS = (
     "aac,aac_latm,mp3float,mp3,mp2,mp2float,opus,libopus,vorbis,flac,alac,ac3,eac3,dca,truehd,wmav2,"
     "wmapro,amrnb,amrwb,pcm_u8,pcm_s16le,pcm_s16be,pcm_s24le,pcm_s24be,pcm_s32le,pcm_f32le,pcm_alaw,"
     "pcm_mulaw,pcm_bluray"
 )
-_DECODERS = f"{_VIDEO_DECODERS},{_SOUND_DECODERS}"
+_DECODERS = f"{_VIDEO_DECODERS},{_AUDIO_DECODERS}"
 
 
 def open_container(path: str) -> InputContainer:

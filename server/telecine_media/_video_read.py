@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from telecine_media import limits
-from telecine_media.backends.base import Frame, NeedsRestart, decoder_class
+from telecine_media.backends.base import NeedsRestart, decoder_class
 from telecine_media.errors import UserFacingError
+from telecine_media.frame import Frame
 from telecine_media.index import FrameIndex, Run
 from telecine_media.workers.pool import WorkerPool
 from telecine_media.workers.process import Receiver
-from telecine_media.workers.scheduler import Ticket
-from telecine_server import metrics
+from telecine_media.workers.scheduler import Job
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _Frames: TypeAlias = "asyncio.Queue[Frame | Exception | None]"
 
 
 @dataclass(frozen=True)
-class Route:
+class DecodePlan:
     """How one video is decoded."""
 
     decoders: Sequence[str]  # They share its runs, by their pace.
@@ -45,15 +45,21 @@ class VideoRead:
     """Iterate over it once. It decodes a bounded way ahead, and closing the iterator stops it."""
 
     def __init__(
-        self, pool: WorkerPool, path: Path, index: FrameIndex, indices: Sequence[int], route: Route
+        self,
+        pool: WorkerPool,
+        path: Path,
+        index: FrameIndex,
+        indices: Sequence[int],
+        plan: DecodePlan,
+        counted: bool,
     ) -> None:
-        self._pool, self._path, self._index, self._route = pool, path, index, route
+        self._pool, self._path, self._index, self._plan = pool, path, index, plan
         self._indices = indices
-        self._decoders = route.decoders
+        self._decoders = plan.decoders
         self._ran: set[str] = set()
         self.seconds = 0.0  # Summed over the workers.
-        self.for_model = True  # The metrics count only the decoding that answers need.
-        self._workers = sum(pool.sizes[name] for name in route.decoders)
+        self._counted = counted
+        self._workers = sum(pool.sizes[name] for name in plan.decoders)
         # Queueing no more jobs than the workers can take lets other videos' jobs in between.
         self._turns = asyncio.Semaphore(self._workers)
 
@@ -64,7 +70,7 @@ class VideoRead:
 
     async def __aiter__(self) -> AsyncGenerator[Frame, None]:
         track, runs = self._index.track, self._index.runs(self._indices)
-        frame_bytes = track.width * track.height * (1.5 if self._route.colour == "planes" else 3)
+        frame_bytes = track.width * track.height * (1.5 if self._plan.colour == "planes" else 3)
         budget = limits.READ_AHEAD_BYTES * max(self._workers / _WORKERS_PER_BUDGET, 1)
         read_ahead = max(int(budget / frame_bytes), 2)
         first = self._decoders[0]
@@ -87,8 +93,8 @@ class VideoRead:
                         raise frame
                     yield frame
                 ahead -= started.popleft().size
-            if self.for_model:
-                metrics.DECODES.labels(self.decoder).inc()
+            if self._counted:
+                self._pool.observer.on_media_decoded(self.decoder)
         finally:
             for job in started:
                 job.task.cancel()
@@ -113,43 +119,43 @@ class VideoRead:
     async def _attempt(self, remaining: deque[int], receive: Receiver) -> None:
         """Decode the frames, or return with some left if a second attempt can get them."""
         runs = self._index.runs(list(remaining))
-        ticket, fallback = self._ticket(runs), self._route.fallback
-        job = {
+        job, fallback = self._job(runs), self._plan.fallback
+        message = {
             "job": "decode_runs",
             "path": str(self._path),
             "track": asdict(self._index.track),
             "runs": [asdict(run) for run in runs],
-            "planes": self._route.planes,
+            "planes": self._plan.planes,
         }
         wanted = len(remaining)
         try:
-            result = await self._pool.run(ticket, job, receive)
+            result = await self._pool.run(job, message, receive)
             if remaining:
-                raise UserFacingError(f"{ticket.decoder} did not give frame {remaining[0]}")
+                raise UserFacingError(f"{job.decoder} did not give frame {remaining[0]}")
         except NeedsRestart:
             return
         except UserFacingError as error:
-            if not fallback or ticket.decoder == fallback:
+            if not fallback or not job.decoder or job.decoder == fallback:
                 raise
             if self._decoders != [fallback]:
                 self._decoders = [fallback]
                 log.warning("%s takes over %s: %s", fallback, self._path.name, error)
-                metrics.DECODER_FALLBACKS.labels(ticket.decoder).inc()
+                self._pool.observer.on_fallback(job.decoder)
             return
         finally:
-            if ticket.decoder and len(remaining) < wanted:
-                self._ran.add(ticket.decoder)
+            if job.decoder and len(remaining) < wanted:
+                self._ran.add(job.decoder)
         self.seconds += result["seconds"]
-        if self.for_model:
-            metrics.FRAMES_DECODED.labels(ticket.decoder).inc(result["frames_decoded"])
-            metrics.FRAMES_USED.labels(ticket.decoder).inc(wanted)
+        if self._counted:
+            assert job.decoder
+            self._pool.observer.on_frames_decoded(job.decoder, result["frames_decoded"], wanted)
 
-    def _ticket(self, runs: Sequence[Run]) -> Ticket:
+    def _job(self, runs: Sequence[Run]) -> Job:
         track = self._index.track
         pixels = track.width * track.height
-        return Ticket(
+        return Job(
             self._decoders,
-            self._route.fallback,
+            self._plan.fallback,
             kind=(track.codec, pixels.bit_length()),
             work=pixels * sum(map(self._index.span, runs)),
             device_bytes=decoder_class(self._decoders[0]).device_bytes(track),

@@ -1,14 +1,22 @@
-"""Any decoded frame as a picture to look at."""
+"""A decoded frame, and its conversion to RGB."""
+
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from telecine_media.backends.base import Frame
 from telecine_media.index import Track
+
+if TYPE_CHECKING:
+    import torch
+
+# uint8, in host memory or on the GPU. Either upright RGB, [height, width, 3], or the Y, Cb and Cr
+# planes of the stored picture: [3 * height / 2, width] in 4:2:0, or [3 * height, width] in 4:4:4.
+Frame: TypeAlias = "NDArray[np.uint8] | torch.Tensor"
 
 
 def as_rgb(frame: Frame, track: Track) -> Frame:
-    """Upright RGB, on the device that holds the frame."""
+    """Returns upright RGB, on the device that holds the frame. Only planes need torch."""
     if frame.ndim == 3:
         return frame
     import torch
@@ -21,6 +29,6 @@ def as_rgb(frame: Frame, track: Track) -> Frame:
 
 
 def host_rgb(frame: Frame, track: Track) -> NDArray[np.uint8]:
-    """It converts on the host, where no share of the GPU's memory limits it."""
+    """Returns upright RGB, converted on the host so that it takes no GPU memory."""
     rgb = as_rgb(frame if isinstance(frame, np.ndarray) else frame.cpu(), track)
     return rgb if isinstance(rgb, np.ndarray) else rgb.numpy()
