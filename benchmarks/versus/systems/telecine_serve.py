@@ -69,7 +69,7 @@ class Telecine:
         details = {"whole_command_seconds": time.perf_counter() - started}
         run = Run(out)
         answers = {key: answer for key in sorted(run.latest) if (answer := run.answer(key))}
-        outcome = _outcome(measure(run.history, run.sittings).seconds, list(answers.values()))
+        outcome = _outcome(measure(run.history, run.attempts).seconds, list(answers.values()))
         replies = {WITH: [], WITHOUT: []}
         for key, reply in zip(answers, outcome.replies, strict=True):
             replies[key.partition("/")[0]].append(reply)

@@ -20,6 +20,7 @@ from telecine.cli import (
     score,
     serve,
 )
+from telecine.cli.help import Command
 from telecine.errors import TelecineError
 
 app = typer.Typer(
@@ -29,15 +30,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.command()(serve.serve)
-app.command()(ask.ask)
-app.command()(frames.frames)
-app.command()(contextual.judge)
-app.command()(report.report)
-app.command()(compare.compare)
-app.command()(cache.cache)
-app.command()(demo.demo)
-app.command()(doctor.doctor)
+app.command(cls=Command)(serve.serve)
+app.command(cls=Command)(ask.ask)
+app.command(cls=Command)(frames.frames)
+app.command(cls=Command)(contextual.judge)
+app.command(cls=Command)(report.report)
+app.command(cls=Command)(compare.compare)
+app.command(cls=Command)(cache.cache)
+app.command(cls=Command)(demo.demo)
+app.command(cls=Command)(doctor.doctor)
 app.add_typer(evaluate.app, name="eval")
 app.add_typer(score.app, name="score")
 

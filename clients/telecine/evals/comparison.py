@@ -5,18 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from telecine.errors import TelecineError
-from telecine.evals.findings import (
-    Findings,
-    Measure,
+from telecine.evals.report import accuracy
+from telecine.evals.report.report import Report
+from telecine.evals.scoring import (
+    Metric,
     Outcome,
+    Scorecard,
     Table,
     change,
     estimate,
+    label,
     pairs,
-    spoken,
 )
-from telecine.evals.report import accuracy
-from telecine.evals.report.report import Report
 from telecine.evals.store import Run, differences
 
 _QUESTION_CHARACTERS = 70
@@ -26,7 +26,7 @@ _QUESTION_CHARACTERS = 70
 class Comparison:
     first: Report
     second: Report
-    measure: Measure
+    measure: Metric
     paired: dict[str, list[tuple[Outcome, Outcome]]]  # By condition.
 
     @classmethod
@@ -77,7 +77,7 @@ class Comparison:
         return [(a, b) for a, b in paired if a.scores[name] != b.scores[name] == to]
 
     def tables(self) -> list[Table]:
-        sides = {spoken(condition): self._sides(condition) for condition in self.paired}
+        sides = {label(condition): self._sides(condition) for condition in self.paired}
         scores = [
             [name, *(estimate(pair[side], self.measure) for pair in sides.values())]
             for side, name in enumerate(("first", "second"))
@@ -94,7 +94,7 @@ class Comparison:
                     [a.id, _cut(a.question), _cut(a.reference), _said(a), _said(b)]
                     for a, b in self._flipped(condition, to)
                 ]
-                title = f"{verb}, {spoken(condition)}: {len(rows)}"
+                title = f"{verb}, {label(condition)}: {len(rows)}"
                 tables.append(Table(title, ["id", "question", "right", "first", "second"], rows))
         return tables
 
@@ -118,7 +118,7 @@ class Comparison:
         }
 
 
-def _conditions(one: Findings, other: Findings, wanted: str | None) -> list[tuple[str, str]]:
+def _conditions(one: Scorecard, other: Scorecard, wanted: str | None) -> list[tuple[str, str]]:
     if wanted:
         first, _, second = wanted.partition(",")
         chosen = [(first, second or first)]

@@ -31,7 +31,7 @@ def read_json(path: Path, form: TypeAdapter[T], what: str) -> T:
     try:
         return form.validate_json(read_text(path))
     except ValidationError as error:
-        raise TelecineError(f"{path} is not {what}: {first_fault(error, 'at')}") from error
+        raise TelecineError(f"{path} is not {what}: {describe_invalid(error, 'at')}") from error
 
 
 def write_bytes(path: Path, content: bytes) -> None:
@@ -58,11 +58,11 @@ def digest(*parts: object) -> str:
     return blake3(_CANONICAL.encode(parts).encode()).hexdigest()
 
 
-def some(names: Sequence[str], limit: int = 5) -> str:
+def abbreviate(names: Sequence[str], limit: int = 5) -> str:
     return ", ".join(names[:limit]) + (", …" if len(names) > limit else "")
 
 
-def first_fault(error: ValidationError, item: str) -> str:
+def describe_invalid(error: ValidationError, item: str) -> str:
     """Such as "video 3, questions 2, answer: Field required", counting from 1."""
     fault = error.errors()[0]
     steps = [f" {step + 1}" if isinstance(step, int) else f", {step}" for step in fault["loc"]]

@@ -13,7 +13,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import AfterValidator, BaseModel, ValidationError
 
 from telecine.errors import TelecineError
-from telecine.evals.files import first_fault, read_text
+from telecine.evals.files import describe_invalid, read_text
 
 Row = TypeVar("Row", bound=BaseModel)
 Label = Annotated[str, AfterValidator(lambda text: " ".join(text.split()))]
@@ -46,7 +46,7 @@ def read_rows(path: Path, form: type[Row], keep_empty: bool = False) -> list[Row
         try:
             rows.append(form.model_validate(known))
         except ValidationError as error:
-            fault = first_fault(error, "").removeprefix(", ")
+            fault = describe_invalid(error, "").removeprefix(", ")
             raise TelecineError(f"{path}, {place}: {fault}") from error
     return rows
 

@@ -9,11 +9,11 @@ from dataclasses import replace
 from functools import cache
 
 from telecine.errors import RequestError, TelecineError
+from telecine.evals.attempt import AttemptTimer
 from telecine.evals.backends.model import Model
 from telecine.evals.dispatch import Dispatcher, first_error
 from telecine.evals.group import Group, Item
 from telecine.evals.progress import ProgressBar
-from telecine.evals.sitting import SittingClock
 from telecine.evals.store import Record, RunFolder, RunStopped
 from telecine.types import Query
 
@@ -88,7 +88,7 @@ async def run(
     done = total - sum(len(group.items) for group in waiting)
     with ProgressBar(done, total, label) as progress, ExitStack() as streams:
         answerer = cache(lambda model: streams.enter_context(model.batch()))
-        async with SittingClock(folder, dispatcher.replicas, groups_at_once) as clock:
+        async with AttemptTimer(folder, dispatcher.replicas, groups_at_once) as clock:
             try:
                 await dispatcher.run(waiting, ask_all, groups_at_once)
             except RequestError as error:

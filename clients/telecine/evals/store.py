@@ -56,7 +56,7 @@ class Record(BaseModel):
     replica: str = ""  # The one that answered, if there were several.
 
 
-class Sitting(BaseModel):
+class Attempt(BaseModel):
     """One start of the command that had questions to ask."""
 
     started: str
@@ -76,7 +76,7 @@ class About(BaseModel, extra="allow"):
     data: str | None = None
 
 
-_SITTINGS = TypeAdapter(dict[int, Sitting])
+_ATTEMPTS = TypeAdapter(dict[int, Attempt])
 
 
 class Run:
@@ -87,7 +87,7 @@ class Run:
         self.history = _read_journal(path / "answers.jsonl")
         self.latest = {record.id: record for record in self.history}
         file = path / "sittings.json"
-        self.sittings = read_json(file, _SITTINGS, "telecine's") if file.exists() else {}
+        self.attempts = read_json(file, _ATTEMPTS, "telecine's") if file.exists() else {}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -117,12 +117,12 @@ class RunFolder(Run):
         self.history.append(record)
         self.latest[record.id] = record
 
-    def next_sitting(self) -> int:
-        return 1 + max([0, *self.sittings, *(record.sitting for record in self.history)])
+    def next_attempt(self) -> int:
+        return 1 + max([0, *self.attempts, *(record.sitting for record in self.history)])
 
-    def note_sitting(self, number: int, sitting: Sitting) -> None:
-        self.sittings[number] = sitting
-        write_json(self.path / "sittings.json", _SITTINGS.dump_python(self.sittings, mode="json"))
+    def save_attempt(self, number: int, sitting: Attempt) -> None:
+        self.attempts[number] = sitting
+        write_json(self.path / "sittings.json", _ATTEMPTS.dump_python(self.attempts, mode="json"))
 
     def require(self, **settings: Any) -> None:
         """The run goes on only with the settings that it has."""

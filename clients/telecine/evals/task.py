@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from telecine.errors import TelecineError
-from telecine.evals.findings import Findings
+from telecine.evals.scoring import Scorecard
 from telecine.evals.store import Run, RunFolder
 
 if TYPE_CHECKING:
@@ -41,10 +41,10 @@ class Benchmark(ABC):
         """Writes all that `findings` will need besides the answers."""
 
 
-def read_findings(run: Run) -> Findings:
+def read_findings(run: Run) -> Scorecard:
     if not (module := BENCHMARKS.get(name := run.settings.get("benchmark", ""))):
         raise TelecineError(f"{run.path} is a run of {name!r}, which this telecine does not have")
-    findings: Findings = import_module(module).findings(run)
+    findings: Scorecard = import_module(module).findings(run)
     return findings
 
 

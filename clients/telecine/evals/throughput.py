@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from telecine.evals.store import Record, Sitting
+from telecine.evals.store import Attempt, Record
 from telecine.types import Receipt
 
 
@@ -36,7 +36,7 @@ class Throughput:
     replicas: dict[str, Share]  # Empty where there was one.
 
 
-def measure(history: Sequence[Record], timed: Mapping[int, Sitting] | None = None) -> Throughput:
+def measure(history: Sequence[Record], timed: Mapping[int, Attempt] | None = None) -> Throughput:
     """Rates are of answered questions, over the time of every sitting."""
     sittings = defaultdict[int, float](float, {n: s.seconds for n, s in (timed or {}).items()})
     for record in history:

@@ -6,9 +6,9 @@ from functools import partial
 from telecine import Message
 from telecine.evals.backends.model import Target
 from telecine.evals.evaluation import evaluate
-from telecine.evals.findings import Findings, Measure, Outcome
 from telecine.evals.generation import Generation
 from telecine.evals.group import Group, Item
+from telecine.evals.scoring import Metric, Outcome, Scorecard
 from telecine.evals.task import BENCHMARKS, Benchmark
 from tests.support.evals import endpoint, figures
 
@@ -35,7 +35,7 @@ def findings(run):
         said = run.answer(key).text
         status, scores = "correct" if said == right else "wrong", {"accuracy": said == right}
         outcomes.append(Outcome(key, key, key, {}, key, right, said, status, scores))
-    return Findings("Sums", {"plain": outcomes}, [Measure("accuracy")])
+    return Scorecard("Sums", {"plain": outcomes}, [Metric("accuracy")])
 
 
 async def test_it_runs_and_is_reported(run, monkeypatch):

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from telecine import Answer, Receipt, TelecineError
 from telecine.evals.group import Group
 from telecine.evals.runner import interleave
-from telecine.evals.store import Record, Sitting, open_run
+from telecine.evals.store import Attempt, Record, open_run
 from telecine.evals.throughput import measure
 
 # A line of answers.jsonl in format 1, which every later release must read.
@@ -71,7 +71,7 @@ def test_videos_go_smallest_and_largest_by_turns(sizes):
 
 def test_time_after_a_sittings_last_answer_counts():
     def lasting(seconds):
-        return Sitting(started="", seconds=seconds, client={}, servers=[], groups_at_once=1)
+        return Attempt(started="", seconds=seconds, client={}, servers=[], groups_at_once=1)
 
     speed = measure([record("a", 1, 4), record("b", 3, 1)], {1: lasting(6), 2: lasting(3)})
     assert speed.seconds == 10

@@ -18,7 +18,7 @@ from telecine.evals.backends.credentials import OPENAI_HOST, find_key, host_of
 from telecine.evals.backends.local_frames import LocalFrames
 from telecine.evals.backends.model import Answerer, Target
 from telecine.evals.backends.pacing import Pacing
-from telecine.evals.files import some
+from telecine.evals.files import abbreviate
 from telecine.evals.images import data_url, for_endpoint
 from telecine.evals.store import RunStopped
 from telecine.types import Answer, FramePlan, Image, MediaReceipt, Query, ServerInfo, Source, Video
@@ -72,7 +72,7 @@ class Endpoint:
         listed, option = await self._list_models(), f"--{self._target.option_prefix}model"
         if not (name := self._target.model):
             if len(listed) != 1:
-                offer = f"serves {some(list(listed))}" if listed else "lists no models"
+                offer = f"serves {abbreviate(list(listed))}" if listed else "lists no models"
                 raise TelecineError(f"{self.address} {offer}: name one with {option}")
             [name] = listed
         entry = listed.get(name, {})

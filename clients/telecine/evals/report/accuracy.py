@@ -2,22 +2,22 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from telecine.evals.findings import (
+from telecine.evals.scoring import (
     Cell,
-    Findings,
-    Measure,
+    Metric,
     Outcome,
+    Scorecard,
     Table,
     change,
     estimate,
-    having,
-    spoken,
+    label,
+    with_label,
 )
 
 _RADAR_LABELS = range(5, 13)
 
 
-def overview(findings: Findings) -> Table:
+def overview(findings: Scorecard) -> Table:
     conditions = findings.conditions.values()
     rows: list[list[Cell]] = [
         [measure.name, *(estimate(outcomes, measure) for outcomes in conditions)]
@@ -29,26 +29,26 @@ def overview(findings: Findings) -> Table:
         if any(counts):
             rows.append([status, *map(str, counts)])
     caption = f"Out of 100, with 95% intervals. {findings.explanation}"
-    return Table("Overall", ["", *map(spoken, findings.conditions)], rows, caption)
+    return Table("Overall", ["", *map(label, findings.conditions)], rows, caption)
 
 
-def breakdowns(findings: Findings) -> Iterator[Table]:
+def breakdowns(findings: Scorecard) -> Iterator[Table]:
     for rank, measure in enumerate(findings.measures):
         for kind, labels in findings.breakdowns.items():
             yield _breakdown(findings, measure, kind, labels, is_detail=rank > 0)
 
 
 def _breakdown(
-    findings: Findings, measure: Measure, kind: str, labels: Sequence[str], is_detail: bool
+    findings: Scorecard, measure: Metric, kind: str, labels: Sequence[str], is_detail: bool
 ) -> Table:
     rows = []
-    for label in labels:
-        parts = [having(outcomes, kind, label) for outcomes in findings.conditions.values()]
+    for value in labels:
+        parts = [with_label(outcomes, kind, value) for outcomes in findings.conditions.values()]
         count = sum(measure.name in outcome.scores for outcome in parts[0])
-        rows.append([label, str(count), *(estimate(part, measure) for part in parts)])
+        rows.append([value, str(count), *(estimate(part, measure) for part in parts)])
     return Table(
-        f"By {spoken(kind)}: {measure.name}",
-        ["", "n", *map(spoken, findings.conditions)],
+        f"By {label(kind)}: {measure.name}",
+        ["", "n", *map(label, findings.conditions)],
         rows,
         chart="radar" if len(labels) in _RADAR_LABELS and not is_detail else "bars",
         is_detail=is_detail,
@@ -58,15 +58,15 @@ def _breakdown(
 def changes(
     title: str,
     columns: Mapping[str, tuple[Sequence[Outcome], Sequence[Outcome]]],
-    measure: Measure,
+    measure: Metric,
     kinds: Mapping[str, Sequence[str]],
 ) -> Table:
     """Each column is the questions before and after something changed."""
     rows: list[list[Cell]] = [["overall", *(change(*pair, measure) for pair in columns.values())]]
     for kind, labels in kinds.items():
-        for label in labels:
-            cells = (change(having(a, kind, label), b, measure) for a, b in columns.values())
-            rows.append([f"{spoken(kind)}: {label}", *cells])
+        for value in labels:
+            cells = (change(with_label(a, kind, value), b, measure) for a, b in columns.values())
+            rows.append([f"{label(kind)}: {value}", *cells])
     caption = (
         f"Points of {measure.name}, on the same questions, with 95% intervals. "
         "Each p is of a paired two-sided test, not corrected for the number of rows."

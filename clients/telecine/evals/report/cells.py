@@ -1,14 +1,14 @@
 """Figures as text. Every score is shown out of 100."""
 
-from telecine.evals.findings import Cell
+from telecine.evals.scoring import Cell
 from telecine.evals.stats import Difference, Estimate
 
 
-def figure(estimate: Estimate) -> str:
+def format_value(estimate: Estimate) -> str:
     return _number(estimate, estimate.value)
 
 
-def doubt(estimate: Estimate) -> str:
+def format_ci(estimate: Estimate) -> str:
     """Its interval, and for a difference its test."""
     parts = []
     if estimate.low is not None and estimate.high is not None:
@@ -18,10 +18,10 @@ def doubt(estimate: Estimate) -> str:
     return ", ".join(parts)
 
 
-def cell_text(cell: Cell) -> str:
+def format_cell(cell: Cell) -> str:
     if not isinstance(cell, Estimate):
         return "-" if cell is None else cell
-    return f"{figure(cell)} ({doubt(cell)})" if doubt(cell) else figure(cell)
+    return f"{format_value(cell)} ({format_ci(cell)})" if format_ci(cell) else format_value(cell)
 
 
 def _number(estimate: Estimate, value: float) -> str:

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from telecine.evals.findings import Table
+from telecine.evals.scoring import Table
 from telecine.evals.stats import Estimate
 
 

@@ -5,10 +5,10 @@ from dataclasses import asdict
 from typing import Any
 
 from telecine.evals.files import write_json, write_text
-from telecine.evals.findings import Findings, estimate, having
 from telecine.evals.report.page import run_page
 from telecine.evals.report.report import Report
 from telecine.evals.report.text import markdown, write_csv
+from telecine.evals.scoring import Scorecard, estimate, with_label
 from telecine.evals.store import FORMAT_VERSION, Run
 
 _ESTIMATE_COLUMNS = "condition", "measure", "by", "label", "value", "low", "high", "count"
@@ -38,10 +38,10 @@ def write_report(run: Run) -> Report:
     return report
 
 
-def _estimates(findings: Findings) -> Iterator[tuple[Any, ...]]:
+def _estimates(findings: Scorecard) -> Iterator[tuple[Any, ...]]:
     for condition, outcomes in findings.conditions.items():
         parts = [("overall", "", list(outcomes))] + [
-            (kind, label, having(outcomes, kind, label))
+            (kind, label, with_label(outcomes, kind, label))
             for kind, labels in findings.breakdowns.items()
             for label in labels
         ]

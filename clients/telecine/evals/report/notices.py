@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 
-from telecine.evals.findings import Findings, Outcome, spoken
+from telecine.evals.scoring import Outcome, Scorecard, label
 from telecine.evals.store import Run
 
 _NAMED_CAUSES = 5
@@ -11,17 +11,17 @@ _MANY = 0.25
 _FEWEST_FOR_A_PATTERN = 4
 
 
-def notices(run: Run, findings: Findings) -> Iterator[str]:
+def notices(run: Run, findings: Scorecard) -> Iterator[str]:
     yield from _failures(run.failures)
     for condition, outcomes in findings.conditions.items():
-        where = f" {spoken(condition)}" if len(findings.conditions) > 1 else ""
+        where = f" {label(condition)}" if len(findings.conditions) > 1 else ""
         yield from _unreadable(run, outcomes, where)
         yield from _one_letter(outcomes, where)
-    servers = [server for sitting in run.sittings.values() for server in sitting.servers]
+    servers = [server for sitting in run.attempts.values() for server in sitting.servers]
     for name in "engine", "device", "model_revision":
         if len(values := {getattr(server, name) for server in servers} - {""}) > 1:
             named = ", ".join(sorted(values))
-            yield f"The answers come from more than one {spoken(name)}: {named}."
+            yield f"The answers come from more than one {label(name)}: {named}."
     yield from findings.notices
 
 

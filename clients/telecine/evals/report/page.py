@@ -9,10 +9,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from telecine.evals.findings import estimate, spoken
 from telecine.evals.previews import read_preview
 from telecine.evals.report import cells, charts
 from telecine.evals.report.report import Report
+from telecine.evals.scoring import estimate, label
 from telecine.evals.stats import Estimate
 
 
@@ -30,7 +30,7 @@ def _environment() -> Environment:
     environment.globals.update(
         cells=cells,
         charts=charts,
-        spoken=spoken,
+        label=label,
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
@@ -69,8 +69,8 @@ def _questions(report: Report) -> Iterator[dict[str, Any]]:
     kinds = findings.breakdowns
     for condition, outcomes in findings.conditions.items():
         for outcome in outcomes:
-            facets = {"result": outcome.status, "condition": spoken(condition)}
-            facets |= {spoken(kind): outcome.labels.get(kind, "") for kind in kinds}
+            facets = {"result": outcome.status, "condition": label(condition)}
+            facets |= {label(kind): outcome.labels.get(kind, "") for kind in kinds}
             notes = dict(outcome.notes)
             notes |= {
                 measure.name: f"{100 * outcome.scores[measure.name]:.1f}"

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from telecine.evals.findings import Findings, Table
 from telecine.evals.report import accuracy, run_tables
 from telecine.evals.report.notices import notices
+from telecine.evals.scoring import Scorecard, Table
 from telecine.evals.store import Run
 from telecine.evals.task import read_findings
 from telecine.evals.throughput import Throughput, measure
@@ -13,7 +13,7 @@ from telecine.evals.throughput import Throughput, measure
 @dataclass(frozen=True, repr=False)  # asyncio.run would spell out every answer.
 class Report:
     run: Run
-    findings: Findings
+    findings: Scorecard
     speed: Throughput
     notices: list[str]
     overview: Table
@@ -25,7 +25,7 @@ class Report:
 
     @classmethod
     def of(cls, run: Run) -> "Report":
-        findings, speed = read_findings(run), measure(run.history, run.sittings)
+        findings, speed = read_findings(run), measure(run.history, run.attempts)
         return cls(
             run,
             findings,

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import astuple
 from typing import Any
 
-from telecine.evals.findings import Findings, Table, spoken
+from telecine.evals.scoring import Scorecard, Table, label
 from telecine.evals.store import Run
 from telecine.evals.throughput import Throughput
 
@@ -43,19 +43,19 @@ def stage_table(speed: Throughput) -> Table:
     return Table("Seconds by stage", ["", ""], rows, caption)
 
 
-def provenance_table(run: Run, findings: Findings) -> Table:
+def provenance_table(run: Run, findings: Scorecard) -> Table:
     facts = [("data", run.about.data), *_seen(run), *{**run.settings, **findings.settings}.items()]
     if run.about.server:
         server = vars(run.about.server) | {"replicas": len(run.about.server.replicas) or None}
         facts += [(f"server {name}", value) for name, value in server.items()]
-    for number, sitting in run.sittings.items():
+    for number, sitting in run.attempts.items():
         servers = [
             " ".join(filter(None, (each.engine, each.device, each.version, each.model_revision)))
             for each in sitting.servers
         ]
         about = sitting.model_dump() | {"seconds": round(sitting.seconds, 1), "servers": servers}
         facts.append((f"sitting {number}", about))
-    rows = [(spoken(name), _text(value)) for name, value in facts if value not in ("", {}, None)]
+    rows = [(label(name), _text(value)) for name, value in facts if value not in ("", {}, None)]
     return Table("To repeat this run", ["", ""], rows, is_detail=True)
 
 

@@ -6,8 +6,8 @@ from rich.console import Console
 
 from telecine.evals import display
 from telecine.evals.display import plain
-from telecine.evals.findings import Table
-from telecine.evals.report.cells import cell_text
+from telecine.evals.report.cells import format_cell
+from telecine.evals.scoring import Table
 
 _WIDTH_IN_A_FILE = 140
 
@@ -25,5 +25,5 @@ def show(title: str, subject: str, notices: Sequence[str], tables: Iterable[Tabl
             drawn = display.table(table.title, *table.columns, caption=table.caption)
             drawn.show_header = any(table.columns)
             for row in table.rows:
-                drawn.add_row(*(plain(cell_text(cell)) for cell in row))
+                drawn.add_row(*(plain(format_cell(cell)) for cell in row))
             console.print(drawn, "")

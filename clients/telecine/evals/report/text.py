@@ -7,8 +7,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from telecine.evals.files import write_text
-from telecine.evals.findings import Table
-from telecine.evals.report.cells import cell_text
+from telecine.evals.report.cells import format_cell
+from telecine.evals.scoring import Table
 
 
 def markdown(title: str, subject: str, notices: Sequence[str], tables: Iterable[Table]) -> str:
@@ -18,7 +18,7 @@ def markdown(title: str, subject: str, notices: Sequence[str], tables: Iterable[
         lines = [
             [_escaped(name) for name in table.columns],
             ["---"] * len(table.columns),
-            *([_escaped(cell_text(cell)) for cell in row] for row in table.rows),
+            *([_escaped(format_cell(cell)) for cell in row] for row in table.rows),
         ]
         grid = "\n".join(f"| {' | '.join(line)} |" for line in lines)
         blocks += [f"## {_escaped(table.title)}", grid, _escaped(table.caption)]

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, TypeAdapter
 
 from telecine.errors import TelecineError
 from telecine.evals import hub
-from telecine.evals.files import read_json, some, write_json
+from telecine.evals.files import abbreviate, read_json, write_json
 from telecine.evals.rows import Label, check_unique, read_rows
 from telecine.evals.store import Run
 from telecine.evals.task import finished_file
@@ -62,7 +62,7 @@ def read_source(data: Path) -> Source:
 def _only_table(data: Path, files: list[Path]) -> Path:
     tables = sorted(file for file in files if file.suffix.lower() in _TABLE_SUFFIXES)
     if len(tables) != 1:
-        found = some([table.name for table in tables]) or "no .csv or .parquet file"
+        found = abbreviate([table.name for table in tables]) or "no .csv or .parquet file"
         raise TelecineError(f"{data} has {found}: name the one table to use")
     return tables[0]
 

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from telecine.evals import stats
-from telecine.evals.findings import Findings, Measure, Outcome, Status, Table, estimate
+from telecine.evals.scoring import Metric, Outcome, Scorecard, Status, Table, estimate
 from telecine.evals.store import Run
 from telecine.evals.tasks.contextual.dataset import Saved, category_rank, saved_items
 from telecine.evals.tasks.contextual.judging import Judged, judges_of
@@ -14,12 +14,12 @@ from telecine.evals.tasks.contextual.metrics import ROUGE, kept_metrics, rouge_l
 from telecine.evals.tasks.contextual.published import published
 from telecine.evals.tasks.contextual.ratings import Agreement, agreement_table, read_ratings
 
-STRICT, OFFICIAL = Measure("strict acceptance"), Measure("official acceptance")
+STRICT, OFFICIAL = Metric("strict acceptance"), Metric("official acceptance")
 _FEWEST_FOR_A_PATTERN = 3
 Scores = Mapping[str, float]  # By URL.
 
 
-def findings(run: Run) -> Findings:
+def findings(run: Run) -> Scorecard:
     items = sorted(saved_items(run), key=category_rank)
     scored, judges = [item for item in items if item.response], judges_of(run)
     judge = judges[0] if judges else None
@@ -31,7 +31,7 @@ def findings(run: Run) -> Findings:
 
     measures = [STRICT, OFFICIAL] if judge else []
     for name in metrics if scored else ():
-        measures.append(Measure(name, False, (0, 1) if name == ROUGE else stats.ANY))
+        measures.append(Metric(name, False, (0, 1) if name == ROUGE else stats.ANY))
     tables: list[Table] = []
     summary: dict[str, Any] = {"judged": bool(judge)}
     if judge:
@@ -46,7 +46,7 @@ def findings(run: Run) -> Findings:
     if judge or not scored:
         tables += published(items, estimate(outcomes, STRICT))
     explanation = f"The judge is {judge.settings['model']}. {EXPLANATION} " if judge else ""
-    return Findings(
+    return Scorecard(
         title=run.about.title or "ConTextual",
         conditions={run.setting("baseline") or "with_image": outcomes},
         measures=measures,

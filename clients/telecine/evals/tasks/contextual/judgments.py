@@ -10,8 +10,8 @@ from pydantic import TypeAdapter
 
 from telecine.errors import TelecineError
 from telecine.evals.counts import Count
-from telecine.evals.files import read_json, some
-from telecine.evals.findings import Cell, Table
+from telecine.evals.files import abbreviate, read_json
+from telecine.evals.scoring import Cell, Table
 from telecine.evals.tasks.contextual.dataset import Instruction, category_rank
 
 T = TypeVar("T")
@@ -25,7 +25,9 @@ def of_model(models: Mapping[str, Mapping[str, T]], name: str | None, path: Path
     if name is None and len(models) == 1:
         [name] = models
     if name is None or name not in models:
-        raise TelecineError(f"{path} has {some([*models]) or 'no model'}: choose with --model")
+        raise TelecineError(
+            f"{path} has {abbreviate([*models]) or 'no model'}: choose with --model"
+        )
     return {url.strip(): value for url, value in models[name].items()}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from blake3 import blake3
 
-from telecine.evals.findings import Cell, Table
+from telecine.evals.scoring import Cell, Table
 from telecine.evals.stats import Estimate
 from telecine.evals.tasks.contextual.dataset import Instruction
 

@@ -11,8 +11,8 @@ from pydantic import BaseModel, BeforeValidator, Field, TypeAdapter
 
 from telecine.errors import TelecineError
 from telecine.evals.files import read_json
-from telecine.evals.findings import Table
 from telecine.evals.rows import read_rows
+from telecine.evals.scoring import Table
 from telecine.evals.tasks.contextual.judgments import of_model
 
 _WORDS = {"yes": 1, "true": 1, "no": 0, "false": 0}

@@ -7,7 +7,7 @@ from itertools import zip_longest
 from pathlib import Path
 
 from telecine.errors import TelecineError
-from telecine.evals.files import digest, some
+from telecine.evals.files import abbreviate, digest
 from telecine.evals.tasks.video_mme.results import DURATIONS, VideoResults
 
 File = Path | zipfile.Path
@@ -58,11 +58,13 @@ def _known(option: str, wanted: Sequence[str], labels: Iterable[str]) -> set[str
     present = dict.fromkeys(labels)
     for name in wanted:
         if not any(label.casefold() == name.casefold() for label in present):
-            raise TelecineError(f"{option} {name!r} is not among {some([*present], 30)}")
+            raise TelecineError(f"{option} {name!r} is not among {abbreviate([*present], 30)}")
     folded = {name.casefold() for name in wanted}
     return {label for label in present if not wanted or label.casefold() in folded}
 
 
 def check_found(source: object, missing: Sequence[str], total: int) -> None:
     if missing:
-        raise TelecineError(f"{source} lacks {len(missing)} of {total} videos: {some(missing)}")
+        raise TelecineError(
+            f"{source} lacks {len(missing)} of {total} videos: {abbreviate(missing)}"
+        )

@@ -5,17 +5,17 @@ from dataclasses import replace
 from statistics import fmean
 
 from telecine.evals import stats
-from telecine.evals.findings import (
+from telecine.evals.report.accuracy import changes
+from telecine.evals.scoring import (
     Cell,
-    Findings,
-    Measure,
+    Metric,
     Outcome,
+    Scorecard,
     Status,
     Table,
     estimate,
-    spoken,
+    label,
 )
-from telecine.evals.report.accuracy import changes
 from telecine.evals.stats import Estimate
 from telecine.evals.store import Run
 from telecine.evals.task import finished_file
@@ -33,9 +33,9 @@ from telecine.evals.tasks.video_mme.prompt import rotated
 from telecine.evals.tasks.video_mme.results import DURATIONS, Question, VideoResults, read_results
 from telecine.evals.tasks.video_mme.scoring import EXPLANATION, score
 
-STRICT, OFFICIAL = Measure("strict accuracy"), Measure("official accuracy")
-EVERY_ROTATION = Measure("right in every rotation")
-MEAN_ROTATION = Measure("mean over rotations", is_share=False)
+STRICT, OFFICIAL = Metric("strict accuracy"), Metric("official accuracy")
+EVERY_ROTATION = Metric("right in every rotation")
+MEAN_ROTATION = Metric("mean over rotations", is_share=False)
 
 _QUESTIONS = 2700
 # Without and with subtitles, from the Video-MME paper and, from Qwen2.5-VL on, the model cards.
@@ -54,14 +54,14 @@ _PUBLISHED = {
 }
 
 
-def findings(run: Run) -> Findings:
+def findings(run: Run) -> Scorecard:
     results = {
         condition: read_results(finished_file(run, f"results.{condition}.json"))
         for condition in conditions_of(run.setting("subtitles"), run.setting("transcript"))
     }
     conditions = {name: list(_outcomes(run, name, videos)) for name, videos in results.items()}
     rotation = [EVERY_ROTATION, MEAN_ROTATION] if run.setting("rotations") else []
-    found = Findings(
+    found = Scorecard(
         title=run.about.title or TITLE,
         conditions=conditions,
         measures=[STRICT, OFFICIAL, *rotation],
@@ -134,7 +134,7 @@ def _notices(run: Run) -> Iterator[str]:
         )
 
 
-def _gains(run: Run, found: Findings) -> Iterator[Table]:
+def _gains(run: Run, found: Scorecard) -> Iterator[Table]:
     names = {WITH: "all subtitles" if run.setting("all_subtitles") else "subtitles"}
     names[TRANSCRIPT] = "transcript"
     if plain := found.conditions.get(WITHOUT):
@@ -161,7 +161,7 @@ def _by_position(run: Run, results: Mapping[str, Sequence[VideoResults]]) -> Tab
         rows.append([letter, *cells])
     caption = "Every question has its right answer at each letter once, so a gap is a bias."
     title = f"By the right answer's letter: {STRICT.name}"
-    return Table(title, ["", *map(spoken, results)], rows, caption, "bars")
+    return Table(title, ["", *map(label, results)], rows, caption, "bars")
 
 
 def _published(conditions: Mapping[str, Sequence[Outcome]]) -> Table:
@@ -175,4 +175,4 @@ def _published(conditions: Mapping[str, Sequence[Outcome]]) -> Table:
         rows.insert(0, ["This run, official accuracy", *own])
     else:
         caption += f" They are of all {_QUESTIONS} questions, so not like this run's {count}."
-    return Table("Published scores", ["", spoken(WITHOUT), spoken(WITH)], rows, caption, "bars")
+    return Table("Published scores", ["", label(WITHOUT), label(WITH)], rows, caption, "bars")

@@ -15,7 +15,7 @@ from pydantic import (
 )
 
 from telecine.errors import TelecineError
-from telecine.evals.files import first_fault, read_text, write_json
+from telecine.evals.files import describe_invalid, read_text, write_json
 from telecine.evals.rows import Label
 from telecine.evals.tasks.video_mme.extraction import letters_for
 
@@ -64,7 +64,7 @@ def read_results(path: Path) -> list[VideoResults]:
         videos = TypeAdapter(list[VideoResults]).validate_json(text)
     except ValidationError as error:
         raise TelecineError(
-            f"{path} is not a Video-MME results file: {first_fault(error, 'video')}"
+            f"{path} is not a Video-MME results file: {describe_invalid(error, 'video')}"
         ) from error
     check_questions(videos, path)
     return videos

@@ -10,10 +10,10 @@ from telecine.evals.backends.connection import connect
 from telecine.evals.backends.model import Target
 from telecine.evals.evaluation import evaluate_on
 from telecine.evals.files import write_text
-from telecine.evals.findings import Table, estimate, spoken
 from telecine.evals.report.page import render
 from telecine.evals.report.report import Report
 from telecine.evals.report.text import markdown, write_csv
+from telecine.evals.scoring import Table, estimate, label
 from telecine.evals.stats import Estimate
 from telecine.evals.tasks.video_mme.benchmark import Options, VideoMME
 from telecine.evals.tasks.video_mme.entries import Dataset
@@ -60,7 +60,7 @@ async def sweep(
 def _write(reports: dict[int, Report], out: Path) -> Sweep:
     points = [
         Point(
-            count, spoken(name), score, report.speed.questions_per_second, report.speed.cache_state
+            count, label(name), score, report.speed.questions_per_second, report.speed.cache_state
         )
         for count, report in reports.items()
         for name, outcomes in report.findings.conditions.items()

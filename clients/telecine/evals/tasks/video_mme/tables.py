@@ -5,7 +5,7 @@ from rich.text import Text
 
 from telecine.evals.counts import Count
 from telecine.evals.display import plain, table
-from telecine.evals.report.cells import figure
+from telecine.evals.report.cells import format_value
 from telecine.evals.tasks.video_mme.scoring import BREAKDOWNS, EXPLANATION, Scores
 
 _NOTE = f"In percent, as strict/official, each above its 95% interval. {EXPLANATION}"
@@ -39,5 +39,5 @@ def _pair(strict: Count | None, official: Count | None) -> Text:
         f"{100 * (each.low or 0):.0f}-{100 * (each.high or 0):.0f}" if each else "-"
         for each in both
     )
-    figures = "/".join(figure(each) if each else "-" for each in both)
+    figures = "/".join(format_value(each) if each else "-" for each in both)
     return Text.assemble(figures, "\n", ("/".join(spans), "dim"))

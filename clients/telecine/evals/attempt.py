@@ -10,14 +10,14 @@ from typing import Self
 
 from telecine._transport.replicas import Replicas
 from telecine.evals.backends.model import Model
-from telecine.evals.store import RunFolder, Sitting
+from telecine.evals.store import Attempt, RunFolder
 from telecine.types import ServerInfo
 from telecine_proto import __version__
 
 _NOTE_EVERY_SECONDS = 1
 
 
-class SittingClock:
+class AttemptTimer:
     """Writes the time down as it passes.
 
     A sitting that is killed has had videos encoded for questions that it never recorded. The next
@@ -25,8 +25,8 @@ class SittingClock:
     """
 
     def __init__(self, folder: RunFolder, replicas: Replicas[Model], groups_at_once: int) -> None:
-        self._folder, self._replicas, self.number = folder, replicas, folder.next_sitting()
-        self._sitting = Sitting(
+        self._folder, self._replicas, self.number = folder, replicas, folder.next_attempt()
+        self._attempt = Attempt(
             started=datetime.now(UTC).isoformat(timespec="seconds"),
             seconds=0,
             client={
@@ -55,13 +55,13 @@ class SittingClock:
         if not kind:
             # An endpoint names the model's revision only in its answers.
             await self._describe_servers()
-            self._folder.note_sitting(self.number, self._sitting)
+            self._folder.save_attempt(self.number, self._attempt)
 
     async def _describe_servers(self) -> None:
         asking = (model.info() for model in self._replicas.live.values())
         infos = await asyncio.gather(*asking, return_exceptions=True)
         found = [info for info in infos if isinstance(info, ServerInfo)]
-        self._sitting.servers = max(found, self._sitting.servers, key=len)  # Lost ones count too.
+        self._attempt.servers = max(found, self._attempt.servers, key=len)  # Lost ones count too.
 
     async def _tick(self) -> None:
         while True:
@@ -70,5 +70,5 @@ class SittingClock:
             await asyncio.sleep(_NOTE_EVERY_SECONDS)
 
     def _note(self) -> None:
-        self._sitting.seconds = self.elapsed
-        self._folder.note_sitting(self.number, self._sitting)
+        self._attempt.seconds = self.elapsed
+        self._folder.save_attempt(self.number, self._attempt)

@@ -12,7 +12,7 @@ Cell = str | Estimate | None
 
 
 @dataclass(frozen=True)
-class Measure:
+class Metric:
     name: str
     is_share: bool = True  # Whether each question scores 0 or 1.
     within: stats.Range = 0, 1
@@ -47,10 +47,10 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Findings:
+class Scorecard:
     title: str
     conditions: Mapping[str, Sequence[Outcome]]
-    measures: Sequence[Measure]  # The first is the headline.
+    measures: Sequence[Metric]  # The first is the headline.
     explanation: str = ""
     notices: Sequence[str] = ()  # What a reader must know before any figure.
     tables: Sequence[Table] = ()
@@ -68,21 +68,21 @@ class Findings:
         return {kind: list(labels) for kind, labels in found.items() if len(labels) > 1}
 
 
-def spoken(name: str) -> str:
+def label(name: str) -> str:
     return name.replace("_", " ")
 
 
-def having(outcomes: Iterable[Outcome], kind: str, label: str) -> list[Outcome]:
+def with_label(outcomes: Iterable[Outcome], kind: str, label: str) -> list[Outcome]:
     return [outcome for outcome in outcomes if outcome.labels.get(kind) == label]
 
 
-def estimate(outcomes: Iterable[Outcome], measure: Measure) -> Estimate | None:
+def estimate(outcomes: Iterable[Outcome], measure: Metric) -> Estimate | None:
     scores = ((o.group, o.scores[measure.name]) for o in outcomes if measure.name in o.scores)
     return stats.proportion(scores) if measure.is_share else stats.mean(scores, measure.within)
 
 
 def pairs(
-    before: Iterable[Outcome], after: Iterable[Outcome], measure: Measure
+    before: Iterable[Outcome], after: Iterable[Outcome], measure: Metric
 ) -> list[tuple[Outcome, Outcome]]:
     """The questions that both scored, with the same words and the same right answer."""
 
@@ -98,7 +98,7 @@ def pairs(
 
 
 def change(
-    before: Iterable[Outcome], after: Iterable[Outcome], measure: Measure
+    before: Iterable[Outcome], after: Iterable[Outcome], measure: Metric
 ) -> Difference | None:
     changes = (
         (old.group, new.scores[measure.name] - old.scores[measure.name])
