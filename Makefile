@@ -1,6 +1,8 @@
 PYTHON ?= python3
 # The official vLLM where an NVIDIA GPU answers, and its CPU build elsewhere.
 PLATFORM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
+# Test processes. Each runs servers of its own, which on a GPU would compete for its memory.
+WORKERS ?= $(if $(filter cuda,$(PLATFORM)),0,2)
 
 BIN := .venv/bin
 INSTALLED := .venv/installed-$(PLATFORM)
@@ -9,8 +11,10 @@ PROTO_OUT ?= proto
 EXTRAS := --extra dali --extra decord --extra metrics --extra ocr --extra ray
 LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
 	--no-header --no-annotate
+# tests/support/shared_servers.py makes the groups and puts them in order.
+PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
-.PHONY: install demo lint test test-all bench gpu proto lock
+.PHONY: install demo lint unit check test test-all bench gpu proto lock
 
 install: $(INSTALLED)
 
@@ -36,11 +40,17 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+unit: install
+	$(PYTEST) -m "not full" tests/unit
+
+check: install
+	$(MAKE) --no-print-directory --jobs 2 --output-sync --old-file install lint unit
+
 test: lint
-	$(BIN)/pytest -m "not full"
+	$(PYTEST) -m "not full"
 
 test-all: lint
-	$(BIN)/pytest
+	$(PYTEST)
 
 bench: install
 	$(BIN)/python -m benchmarks.decode

@@ -1,5 +1,4 @@
 import os
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -10,7 +9,20 @@ if not torch.cuda.is_available():
     # Triton reads this when a kernel is defined, and the servers under test inherit it.
     os.environ["TRITON_INTERPRET"] = "1"
 
-pytest_plugins = ["tests.support.servers", "tests.support.speech", "tests.support.evals"]
+if "PYTEST_XDIST_WORKER_COUNT" in os.environ:
+    # Each worker and the servers that it starts keep to their share of the cores. More threads
+    # than cores would spend their time waiting for each other.
+    _threads = max(1, len(os.sched_getaffinity(0)) // int(os.environ["PYTEST_XDIST_WORKER_COUNT"]))
+    os.environ["OMP_NUM_THREADS"] = str(_threads)
+    torch.set_num_threads(_threads)
+
+pytest.register_assert_rewrite("tests.support")
+pytest_plugins = [
+    "tests.support.checkpoints",
+    "tests.support.evals",
+    "tests.support.shared_servers",
+    "tests.support.speech",
+]
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -23,20 +35,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def real_data():
+    """The folder of real videos and published files, which may not be redistributed."""
     if not (folder := os.environ.get("TELECINE_TEST_DATA")):
         pytest.skip("TELECINE_TEST_DATA is not set")
     return Path(folder)
-
-
-@pytest.fixture(scope="session")
-def checkpoint(tmp_path_factory):
-    from tests.support.lookalikes import write_lookalike
-
-    return cache(lambda name: write_lookalike(name, tmp_path_factory.mktemp(name)))
-
-
-@pytest.fixture(scope="session")
-def published(real_data, tmp_path_factory):
-    from tests.support.published import write_published
-
-    return cache(lambda name: write_published(name, real_data, tmp_path_factory.mktemp(name)))

@@ -3,21 +3,41 @@
 It runs in a child process, where torchcodec, the processor's own decoder, can find FFmpeg.
 """
 
+import copy
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks.ffmpeg_libraries import torchcodec_environment
+from tests.support.disk_cache import cached_folder, model_identity
 
 
 def reference_answers(model, cases):
-    """Each case has `messages`, `choices` or `max_tokens`, and maybe processor `options`."""
-    with torchcodec_environment() as env:
+    """Returns the answer to each case, from the disk cache if it is there.
+
+    A case has `messages`, `choices` or `max_tokens`, and maybe processor `options`.
+    """
+
+    def write(folder):
         job = json.dumps({"model": str(model), "cases": cases}, default=str)
-        command = [sys.executable, "-m", __name__]
-        run = subprocess.run(command, input=job, env=env, stdout=subprocess.PIPE, text=True)
-    run.check_returncode()
-    return json.loads(run.stdout.splitlines()[-1])
+        command = [sys.executable, "-m", __name__, folder / "answers.json"]
+        with torchcodec_environment() as env:
+            subprocess.run(command, input=job, env=env, text=True, check=True)
+
+    inputs = [Path(__file__), model_identity(model), _with_paths(cases)]
+    return json.loads((cached_folder("reference", inputs, write) / "answers.json").read_text())
+
+
+def _with_paths(cases):
+    """Copies the cases with each media file as a `Path`, so that the cache goes by its bytes."""
+    cases = copy.deepcopy(cases)
+    for case in cases:
+        for message in case["messages"]:
+            for part in message["content"]:
+                if "path" in part:
+                    part["path"] = Path(part["path"])
+    return cases
 
 
 def _answer(processor, model, messages, choices=(), max_tokens=0, options=None, template=None):
@@ -97,4 +117,5 @@ if __name__ == "__main__":
     if model.config.model_type == "qwen2_5_vl":
         _use_the_papers_positions(model.model)
     with torch.inference_mode():
-        print(json.dumps([_answer(processor, model, **case) for case in job["cases"]]))
+        answers = [_answer(processor, model, **case) for case in job["cases"]]
+    Path(sys.argv[1]).write_text(json.dumps(answers))

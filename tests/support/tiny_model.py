@@ -1,12 +1,14 @@
 """A SmolVLM with random weights and the real processor, small enough to answer at once."""
 
-import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
-
 REAL_MODEL = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 def write_tiny_model(folder, change=lambda model: None):
+    """`change` may edit the model's weights before they are saved."""
+    # Imported here because every test run loads this module, and many need no transformers.
+    import torch
+    from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor
+
     config = AutoConfig.from_pretrained(REAL_MODEL)
     config.pad_token_id = config.text_config.pad_token_id
     config.text_config.update(

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[3]
 
 def test_each_dashboard_query_names_served_metrics_and_labels(vllm_server, tmp_path):
     vllm_server.client.ask(Video(clip(tmp_path / "clip.mp4", seed=51), 1), "?", max_tokens=2)
-    labels = {sample.name: set(sample.labels) for sample in vllm_server.samples()}
+    labels = {sample.name: set(sample.labels) for sample in vllm_server.metrics().samples}
     panels = json.loads((ROOT / "deploy/grafana/telecine.json").read_text())["panels"]
     targets = [target for panel in panels for target in panel["targets"]]
     assert targets

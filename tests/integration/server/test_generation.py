@@ -2,6 +2,7 @@
 
 import asyncio
 
+import psutil
 import pytest
 
 from telecine import AsyncClient, Message, Query, Video
@@ -75,8 +76,12 @@ def test_leaving_a_stream_stops_the_engine(server):
     eventually(lambda: growth("telecine_requests_total", status="CANCELLED") == 1)
     assert server.metric("telecine_requests_in_flight") == 0
     assert server.client.ask("Hello", max_tokens=2).text
-    eventually(lambda: server.metric("vllm:num_requests_running") == 0, seconds=10)
-    assert growth("vllm:generation_tokens_total") < 50
+    if server.client.info().engine == "vllm":
+        eventually(lambda: server.metric("vllm:num_requests_running") == 0, seconds=10)
+        assert growth("vllm:generation_tokens_total") < 50
+    else:
+        # This engine has no metrics of its own. If it were still writing, it would use a core.
+        assert psutil.Process(server.process.pid).cpu_percent(interval=0.5) < 15
 
 
 async def test_cancelling_an_evaluation_stops_the_encoding(transformers_server, tmp_path):

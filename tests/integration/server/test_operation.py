@@ -19,7 +19,6 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 from telecine import Message, Query, RequestError, Video
 from tests.support.media import clip
 from tests.support.servers import eventually, serving, telecine
-from tests.support.tiny_families import write_family
 
 SERVICE = "telecine.v1.InferenceService"
 
@@ -37,7 +36,7 @@ def test_health_and_reflection(tiny_server):
 
 def test_the_documented_metrics_are_the_served_ones(vllm_server, tmp_path):
     vllm_server.client.ask(Video(clip(tmp_path / "clip.mp4", seed=41), 1), "?", max_tokens=2)
-    served = {re.sub("_(bucket|count|sum)$", "", s.name) for s in vllm_server.samples()}
+    served = {re.sub("_(bucket|count|sum)$", "", s.name) for s in vllm_server.metrics().samples}
     page = (Path(__file__).parents[3] / "docs" / "metrics.md").read_text()
     documented = set(re.findall(r"`((?:telecine_|vllm:)\w+)", page))
     assert {name for name in served if name.startswith("telecine_")} <= documented <= served
@@ -65,21 +64,22 @@ def test_no_usage_is_reported_whatever_the_environment_says():
     assert subprocess.check_output([sys.executable, "-c", script], env=env).strip() == b"False"
 
 
-def test_losing_the_engine_fails_requests_and_ends_the_server(tiny_model, tmp_path):
-    with serving(tiny_model, "vllm", tmp_path) as server:
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        stream = server.client.stream(Query([Message("Hello")], max_tokens=8000))
-        next(stream)
-        with grpc.insecure_channel(server.address) as channel:
-            health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
-            assert next(health).status == health_pb2.HealthCheckResponse.SERVING
-            next(child for child in children if "EngineCor" in child.name()).kill()
-            with pytest.raises(RequestError) as raised:
-                list(stream)
-            assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
-        assert raised.value.code == "UNAVAILABLE"
-        assert server.process.wait(60) == 1
-        assert_all_end(children)
+@pytest.mark.stops_server
+def test_losing_the_engine_fails_requests_and_ends_the_server(hybrid_server):
+    children = psutil.Process(hybrid_server.process.pid).children(recursive=True)
+    query = Query([Message("Hello")], max_tokens=8000, thinking=False)
+    stream = hybrid_server.client.stream(query)
+    next(stream)
+    with grpc.insecure_channel(hybrid_server.address) as channel:
+        health = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        assert next(health).status == health_pb2.HealthCheckResponse.SERVING
+        next(child for child in children if "EngineCor" in child.name()).kill()
+        with pytest.raises(RequestError) as raised:
+            list(stream)
+        assert next(health).status == health_pb2.HealthCheckResponse.NOT_SERVING
+    assert raised.value.code == "UNAVAILABLE"
+    assert hybrid_server.process.wait(60) == 1
+    assert_all_end(children)
 
 
 @pytest.mark.full
@@ -91,18 +91,31 @@ def test_a_killed_server_leaves_no_process(tiny_model, tmp_path):
         assert_all_end(children)
 
 
-def test_sigterm_lets_answers_finish_and_leaves_nothing(tmp_path):
-    shared_memory, model = set(Path("/dev/shm").iterdir()), write_family("qwen3_vl", tmp_path / "m")
-    with serving(model, "vllm", tmp_path, "--drain-seconds", 60) as server:
-        children = psutil.Process(server.process.pid).children(recursive=True)
-        message = Message([Video(clip(tmp_path / "clip.mp4"), 2), "aaaa"])
-        stream = server.client.stream(Query([message], max_tokens=30))
-        next(stream)
-        server.process.terminate()
-        assert list(stream)[-1].receipt.generated_tokens == 30
-        assert server.process.wait(60) == 0
-        assert_all_end(children)
-    assert set(Path("/dev/shm").iterdir()) <= shared_memory
+@pytest.mark.stops_server
+def test_sigterm_lets_answers_finish_and_leaves_nothing(cramped_server, tmp_path):
+    server = psutil.Process(cramped_server.process.pid)
+    children = server.children(recursive=True)
+    message = Message([Video(clip(tmp_path / "clip.mp4"), 2), "aaaa"])
+    stream = cramped_server.client.stream(Query([message], max_tokens=30))
+    next(stream)
+    shared_memory = shared_memory_files([server, *children])
+    server.terminate()
+    assert list(stream)[-1].receipt.generated_tokens == 30
+    assert cramped_server.process.wait(60) == 0
+    assert_all_end(children)
+    assert [path for path in shared_memory if path.exists()] == []
+
+
+def shared_memory_files(processes):
+    """The files in /dev/shm that these processes map or hold open. Other tests have theirs too."""
+    inodes, opened = set(), set()
+    for process in processes:
+        # By inode, because a semaphore is mapped under a temporary name.
+        maps = Path(f"/proc/{process.pid}/maps").read_text().splitlines()
+        inodes |= {int(line.split()[4]) for line in maps if "/dev/shm/" in line}
+        opened |= {file.path for file in process.open_files()}
+    with os.scandir("/dev/shm") as files:
+        return [Path(file) for file in files if file.inode() in inodes or file.path in opened]
 
 
 def assert_all_end(processes):

@@ -153,11 +153,11 @@ def long_case(tmp_path_factory):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("engine", ["vllm", "transformers"])
-def test_the_models_full_64_frames(request, long_case, engine):
-    answer = assert_parity(request.getfixturevalue(f"{engine}_server").client, *long_case)
+def test_the_models_full_64_frames(server, long_case):
+    answer = assert_parity(server.client, *long_case)
     assert len(answer.receipt.media[0].plan.frame_indices) == 64
-    assert answer.receipt.sampler == {"vllm": "triton"}.get(engine, engine)
+    samplers = {"vllm": "triton", "transformers": "transformers"}
+    assert answer.receipt.sampler == samplers[server.client.info().engine]
 
 
 SHORT_REAL_VIDEOS = ["intel_book.mkv", "media3_sample_edit_list.mp4"]

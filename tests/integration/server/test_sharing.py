@@ -8,9 +8,10 @@ from tests.support.servers import serving
 from tests.support.tiny_model import REAL_MODEL
 
 
-@pytest.mark.full
-def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(tmp_path):
-    video = Video(clip(tmp_path / "clip.mp4"), frames=6)
+def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(
+    vllm_server, start_vllm_server, tmp_path
+):
+    video = Video(clip(tmp_path / "clip.mp4", seed=14), frames=6)
     things = "a cat", "a dog", "a car", "a tree", "water", "color"
     queries = [Query([Message([video, f"Is there {x}?"])], choices=["Yes", "No"]) for x in things]
 
@@ -22,22 +23,24 @@ def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(tmp_path)
         prefilled = prompt - growth("vllm:prompt_tokens_cached_total")
         # One whole prompt, and for the others their own text and the end of the video's last block.
         assert prefilled <= answers[0].receipt.prompt_tokens + 5 * (16 + 32) < prompt / 3
-        assert server.metric("telecine_tokens_total", kind="cached_prompt") == prompt - prefilled
+        assert growth("telecine_tokens_total", kind="cached_prompt") == prompt - prefilled
         return answers
 
-    with serving(REAL_MODEL, "vllm", tmp_path) as server:
-        cold = ask(server)
-        assert server.metric("telecine_decodes_total") == 1
-        assert server.metric("telecine_encodes_total") == 1
-        assert server.metric("telecine_frames_used_total") == 6
-        assert server.metric("telecine_requests_total", method="UploadMedia") == 1
-        assert sum(answer.receipt.media[0].visual_cache == "miss" for answer in cold) == 1
+    growth = vllm_server.watch()
+    cold = ask(vllm_server)
+    assert growth("telecine_decodes_total") == 1
+    assert growth("telecine_encodes_total") == 1
+    assert growth("telecine_frames_used_total") == 6
+    assert growth("telecine_requests_total", method="UploadMedia") == 1
+    assert sum(answer.receipt.media[0].visual_cache == "miss" for answer in cold) == 1
 
-    with serving(REAL_MODEL, "vllm", tmp_path) as server:
-        warm = ask(server)
-        for name in "decodes", "encodes", "frames_decoded", "uploaded_bytes":
-            assert server.metric(f"telecine_{name}_total") == 0
-        assert server.metric("telecine_cache_hits_total", tier="disk") >= 1
+    vllm_server.process.kill()
+    vllm_server.process.wait()
+    restarted = start_vllm_server()
+    warm = ask(restarted)
+    for name in "decodes", "encodes", "frames_decoded", "uploaded_bytes":
+        assert restarted.metric(f"telecine_{name}_total") == 0
+    assert restarted.metric("telecine_cache_hits_total", tier="disk") >= 1
     for before, after in zip(cold, warm, strict=True):
         assert after.choice_probabilities == pytest.approx(before.choice_probabilities, abs=0.005)
 
