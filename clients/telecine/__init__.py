@@ -53,7 +53,7 @@ __all__ = [
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """The clients import gRPC, which commands such as `score` have no need to wait for."""
+        """Imports the clients on first use, so that commands such as `score` do not load gRPC."""
         modules = {
             "AsyncClient": "async_client",
             "Client": "client",

@@ -30,8 +30,11 @@ T = TypeVar("T")
 
 
 @cache
-def _loop_of(process: int) -> asyncio.AbstractEventLoop:
-    """Shared and never closed, since gRPC may report a cancelled call after its client has gone."""
+def _background_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """Returns the event loop that a process's clients share. A forked child gets its own.
+
+    It is never closed, since gRPC may report a cancelled call after its client has gone.
+    """
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="telecine", daemon=True).start()
     return loop
@@ -53,9 +56,10 @@ class Client:
                 address, credentials, timeout=timeout, reconnect_seconds=reconnect_seconds
             )
 
-        self._loop, self._is_closed = _loop_of(os.getpid()), False
+        self._loop = _background_loop(os.getpid())
+        self._is_closed = False
         self._calls = WeakSet[asyncio.Task[Any]]()
-        self._iterations = WeakSet[AsyncGenerator[Any, None]]()
+        self._generators = WeakSet[AsyncGenerator[Any, None]]()
         self._client = self._wait(connect())
 
     def __enter__(self) -> Self:
@@ -70,7 +74,7 @@ class Client:
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
-            await asyncio.gather(*(each.aclose() for each in self._iterations))
+            await asyncio.gather(*(each.aclose() for each in self._generators))
             await self._client.close()
 
         if not self._is_closed:
@@ -111,6 +115,7 @@ class Client:
         return self._iterate(self._client.evaluate(queries, concurrency))
 
     async def _tracked(self, work: Awaitable[T]) -> T:
+        """Awaits `work` in a task that `close` can cancel."""
         task = asyncio.current_task()
         assert task
         self._calls.add(task)
@@ -128,7 +133,7 @@ class Client:
 
     def _iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         async def next_item() -> T | None:
-            self._iterations.add(items)
+            self._generators.add(items)
             return await anext(items, None)
 
         while (item := self._wait(next_item())) is not None:
@@ -136,6 +141,6 @@ class Client:
                 yield item
             except GeneratorExit:
                 if not (self._is_closed or sys.is_finalizing()):
-                    # Not waited for: the garbage collector may get here on the loop's own thread.
+                    # Do not wait: the garbage collector may run this on the loop's own thread.
                     asyncio.run_coroutine_threadsafe(self._tracked(items.aclose()), self._loop)
                 raise

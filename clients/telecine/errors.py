@@ -1,8 +1,11 @@
 """Failures that a user can act on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class TelecineError(Exception):
-    """Its message names the cause."""
+    """The base of telecine's errors. The message names the cause."""
 
 
 class RequestError(TelecineError):
@@ -17,14 +20,26 @@ class RequestError(TelecineError):
 
     @property
     def ends_run(self) -> bool:
-        """Whether it is no one request's fault, so that the others would fail too."""
+        """Whether the cause is the server or the token, so that other requests would fail too."""
         return self.code in ("UNAVAILABLE", "UNAUTHENTICATED")
 
 
-class Unreached(RequestError):
+class NotSentError(RequestError):
     """The request was never sent, so it cannot be what took the server down."""
 
 
 def first_line(error: BaseException) -> str:
-    """Of a library's error, whose message may run to pages."""
+    """Returns the first line of a library's error, whose message may run to pages."""
     return str(error).strip().partition("\n")[0]
+
+
+@contextmanager
+def first_error() -> Iterator[None]:
+    """Raises only the first of the errors that a task group gathers, which is all a user needs."""
+    try:
+        yield
+    except* (TelecineError, OSError) as errors:
+        error: BaseException = errors
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        raise error from None

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias
 from telecine.errors import RequestError
 
 DEFAULT_SERVER = "127.0.0.1:50051"
+TLS_SCHEME = "tls://"
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ Source: TypeAlias = LocalFile | MediaId | ServerPath
 
 @dataclass(frozen=True)
 class Image:
+    """An image in a message."""
+
     source: Source
 
 
@@ -54,7 +57,7 @@ class Sampling:
 
 @dataclass(frozen=True)
 class Video(Sampling):
-    """With no `frames`, `fps` or `times`, the model's own processor picks the frames."""
+    """A video in a message. With no `frames`, `fps` or `times`, the model picks the frames."""
 
     source: Source
     frames: int | None = None
@@ -66,6 +69,8 @@ Part: TypeAlias = str | Image | Video
 
 @dataclass(frozen=True)
 class Message:
+    """One turn of a conversation."""
+
     content: str | Sequence[Part]
     role: Literal["user", "assistant", "system"] = "user"
 
@@ -76,6 +81,8 @@ class Message:
 
 @dataclass(frozen=True)
 class Query:
+    """A conversation for the model to answer, and the options for generating the answer."""
+
     messages: Sequence[Message]
     _: KW_ONLY
     choices: Sequence[str] = ()
@@ -99,13 +106,19 @@ class Query:
 
     @property
     def sources(self) -> list[Source]:
-        """Its images' and videos' files, in order."""
+        """The files of its images and videos, in order."""
         parts = (part for message in self.messages for part in message.parts)
         return [part.source for part in parts if isinstance(part, Image | Video)]
 
 
+# Every option of a Query, with its default. Code that passes options on reads them from here.
+QUERY_DEFAULTS = {name: value for name, value in vars(Query([])).items() if name != "messages"}
+
+
 @dataclass(frozen=True)
 class FramePlan:
+    """The frames of a video that the model sees, with the video's length and size."""
+
     frame_indices: list[int]
     timestamps: list[float]
     frame_count: int
@@ -116,6 +129,8 @@ class FramePlan:
 
 @dataclass(frozen=True)
 class MediaReceipt:
+    """What the server did with one image or video."""
+
     media_id: str
     plan: FramePlan | None
     visual_tokens: int
@@ -126,6 +141,8 @@ class MediaReceipt:
 
 @dataclass(frozen=True)
 class Receipt:
+    """What an answer cost, in tokens and in time."""
+
     prompt_tokens: int
     cached_prompt_tokens: int
     generated_tokens: int
@@ -145,6 +162,8 @@ class TokenLogprob:
 
 @dataclass(frozen=True)
 class Answer:
+    """The model's reply to a Query."""
+
     text: str
     finish_reason: str
     """Either "stop" or "length"."""
@@ -163,6 +182,8 @@ class SpeechSegment:
 
 @dataclass(frozen=True)
 class Transcript:
+    """The speech in a video, and the model that transcribed it."""
+
     segments: list[SpeechSegment]
     model: str
     model_digest: str
@@ -180,6 +201,8 @@ class Result:
 
 @dataclass(frozen=True)
 class ServerInfo:
+    """A server's model, engine and device."""
+
     version: str
     model: str
     model_digest: str
@@ -196,6 +219,6 @@ class ServerInfo:
     replicas: list[str] = field(default_factory=list)
 
     def difference(self, other: "ServerInfo") -> str | None:
-        """The first field in which the two could answer differently."""
+        """Returns the first differing field that could make two servers answer differently."""
         names = "model_digest", "dtype", "vision_dtype", "options"
         return next((name for name in names if getattr(self, name) != getattr(other, name)), None)

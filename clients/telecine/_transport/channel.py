@@ -10,42 +10,41 @@ from pathlib import Path
 import grpc
 
 from telecine.errors import TelecineError
+from telecine.types import TLS_SCHEME
 from telecine_proto import rpc
 
-TLS_SCHEME = "tls://"
-
-_OPTIONS = [
+_OPTIONS: list[tuple[str, int | str]] = [
     # Without this, a proxy set for the web would also get the calls to a server on this host.
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", -1),
-    # Each client is a connection of its own, and so takes its own turns on the server.
+    # The server is fair among connections, so each client gets a connection of its own.
     ("grpc.use_local_subchannel_pool", 1),
     ("grpc.max_reconnect_backoff_ms", 2000),
-    # A host that vanishes closes no connection.
+    # Pings detect a host that has vanished without closing its connections.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
-def _variable(name: str) -> Callable[[], str | None]:
+def _from_environment(name: str) -> Callable[[], str | None]:
     return lambda: os.environ.get(f"TELECINE_{name}") or None
 
 
 @dataclass(frozen=True)
 class Credentials:
-    """Each defaults to the environment variable of its name, such as TELECINE_TLS_CA."""
+    """A client's token and TLS files. Each defaults to its variable, such as TELECINE_TLS_CA."""
 
-    token: str | None = field(default_factory=_variable("TOKEN"), repr=False)
-    tls_ca: str | Path | None = field(default_factory=_variable("TLS_CA"))
+    token: str | None = field(default_factory=_from_environment("TOKEN"), repr=False)
+    tls_ca: str | Path | None = field(default_factory=_from_environment("TLS_CA"))
     """The authority that signed the server's certificate, if the system does not trust it."""
-    tls_cert: str | Path | None = field(default_factory=_variable("TLS_CERT"))
+    tls_cert: str | Path | None = field(default_factory=_from_environment("TLS_CERT"))
     """With `tls_key`, this client's own certificate, for mutual TLS."""
-    tls_key: str | Path | None = field(default_factory=_variable("TLS_KEY"))
+    tls_key: str | Path | None = field(default_factory=_from_environment("TLS_KEY"))
 
 
-def open_channel(address: str, credentials: Credentials, named: str) -> grpc.aio.Channel:
-    """A replica's certificate is checked against the address that the user `named`."""
+def open_channel(address: str, credentials: Credentials, seed: str) -> grpc.aio.Channel:
+    """Opens a channel. A replica's certificate is checked against `seed`, the user's address."""
     if not address.startswith(TLS_SCHEME):
         return grpc.aio.insecure_channel(address, _OPTIONS)
     if bool(credentials.tls_cert) != bool(credentials.tls_key):
@@ -54,14 +53,16 @@ def open_channel(address: str, credentials: Credentials, named: str) -> grpc.aio
     tls = grpc.ssl_channel_credentials(
         *(Path(each).read_bytes() if each else None for each in files)
     )
-    name = [("grpc.default_authority", named.removeprefix(TLS_SCHEME))] * (address != named)
-    return grpc.aio.secure_channel(address.removeprefix(TLS_SCHEME), tls, [*_OPTIONS, *name])
+    options = list(_OPTIONS)
+    if address != seed:
+        options.append(("grpc.default_authority", seed.removeprefix(TLS_SCHEME)))
+    return grpc.aio.secure_channel(address.removeprefix(TLS_SCHEME), tls, options)
 
 
 def make_stub(
     channel: grpc.aio.Channel, credentials: Credentials, timeout: float | None
 ) -> "rpc.InferenceServiceAsyncStub":
-    """Every call carries the token. All but the evaluation stream have the timeout."""
+    """Returns a stub whose calls carry the token and, except for Evaluate, the timeout."""
     token = (credentials.token or "").strip()
     if not re.fullmatch("[!-~]*", token):
         raise TelecineError("the token may hold only ASCII characters, with no spaces")

@@ -1,15 +1,16 @@
 """The calls to one server, with the uploads that they need."""
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from typing import TypeVar
 
 from telecine._transport import wire
 from telecine._transport.channel import Credentials, make_stub, open_channel
-from telecine._transport.evaluation_stream import EvaluationStream
-from telecine._transport.local_files import LocalFiles
-from telecine._transport.uploads import Uploads
-from telecine.errors import RequestError, Unreached
+from telecine._transport.replicas import Answerer
+from telecine._transport.uploads import FileHasher, Uploader
+from telecine.errors import NotSentError, RequestError
 from telecine.types import (
     Answer,
     FramePlan,
@@ -22,56 +23,58 @@ from telecine.types import (
     Transcript,
     Video,
 )
-from telecine_proto import pb
+from telecine_proto import pb, rpc
 
 T = TypeVar("T")
-Responses = AsyncGenerator[pb.GenerateResponse, None]
+Event = str | Answer
+Events = AsyncGenerator[Event, None]
 
-_MOST_RESENDS = 2  # Of an upload that the server has dropped to stay within its budget.
+_MAX_REUPLOADS = 2  # A server may drop an upload to stay within its budget.
 
 
-class Links:
-    """One link for each address. They share what is known of the user's files."""
+class ConnectionPool:
+    """Holds one connection for each address, and what they all know of the user's files."""
 
     def __init__(self, credentials: Credentials, timeout: float | None = None) -> None:
-        self.credentials, self.timeout, self.files = credentials, timeout, LocalFiles()
-        # A replica that lacks one of these is sent it, as if the query had named the file.
+        self.credentials = credentials
+        self.timeout = timeout
+        self.hasher = FileHasher()
+        # The file behind each MediaId that `upload` gave, to send to a replica that lacks it.
         self.uploaded: dict[Source, LocalFile] = {}
-        self._open: dict[str, Link] = {}
+        self._connections: dict[str, ServerConnection] = {}
 
-    def to(self, address: str, named: str) -> "Link":
-        if address not in self._open:
-            self._open[address] = Link(address, named, self)
-        return self._open[address]
+    def connect(self, address: str, seed: str) -> "ServerConnection":
+        if address not in self._connections:
+            self._connections[address] = ServerConnection(address, seed, self)
+        return self._connections[address]
 
     async def aclose(self) -> None:
-        for link in self._open.values():
-            await link.channel.close()
+        for connection in self._connections.values():
+            await connection.channel.close()
 
 
-class Link:
-    def __init__(self, address: str, named: str, shared: Links) -> None:
-        self.address, self._shared = address, shared
-        self.channel = open_channel(address, shared.credentials, named)
-        self._stub = make_stub(self.channel, shared.credentials, shared.timeout)
-        self._uploads = Uploads(self._stub)
-        self._known: ServerInfo | None = None
+class ServerConnection:
+    """Makes the gRPC calls to one server, first uploading any local file that a call names."""
+
+    def __init__(self, address: str, seed: str, pool: ConnectionPool) -> None:
+        self.address = address
+        self.channel = open_channel(address, pool.credentials, seed)
+        self._pool = pool
+        self._stub = make_stub(self.channel, pool.credentials, pool.timeout)
+        self._uploader = Uploader(self._stub)
+        self._last_info: ServerInfo | None = None
 
     async def info(self) -> ServerInfo:
-        self._known = await self._ask_info()
-        return self._known
-
-    async def _ask_info(self) -> ServerInfo:
-        with wire.calling(self.address):
-            return wire.decode_info(await self._stub.GetServerInfo(pb.GetServerInfoRequest()))
+        self._last_info = await self._fetch_info()
+        return self._last_info
 
     async def locate(self, media_ids: Sequence[str]) -> set[str]:
-        with wire.calling(self.address):
+        with wire.grpc_errors(self.address):
             found = await self._stub.LocateMedia(pb.LocateMediaRequest(media_ids=media_ids))
         return set(found.media_ids)
 
     async def upload(self, file: LocalFile) -> MediaId:
-        with wire.calling(self.address):
+        with wire.grpc_errors(self.address):
             return MediaId((await self._media(file, recheck=True)).id)
 
     async def plan(self, video: Video) -> FramePlan:
@@ -97,38 +100,30 @@ class Link:
 
         return await self._with_media([source], send)
 
-    async def begin(self, query: Query) -> tuple[pb.GenerateResponse, Responses]:
-        """The first response and the rest. Until the first, a query can be sent again."""
+    async def start_stream(self, query: Query) -> tuple[Event, Events]:
+        """Returns the first event and the rest. A query can be retried only until the first."""
 
-        async def send(media: wire.Media) -> tuple[pb.GenerateResponse, Responses]:
-            responses = self._responses(wire.encode_query(query, media))
-            return await anext(responses), responses
+        async def send(media: wire.Media) -> tuple[Event, Events]:
+            events = self._generate(wire.encode_query(query, media))
+            return await anext(events), events
 
         return await self._with_media(query.sources, send)
 
-    async def _responses(self, query: pb.Query) -> Responses:
-        call = self._stub.Generate(pb.GenerateRequest(query=query))
-        try:
-            with wire.calling(self.address):
-                async for response in call:
-                    yield response
-        finally:
-            call.cancel()
-
     @contextmanager
-    def batch(self) -> Iterator[Callable[[Query], Awaitable[Answer]]]:
-        """A function whose concurrent calls share one evaluation stream."""
+    def batch(self) -> Iterator[Answerer]:
+        """Yields a function whose concurrent calls share one evaluation stream."""
         stream: EvaluationStream | None = None
 
         async def send(query: pb.Query) -> Answer:
             nonlocal stream
-            if (ended := stream) and ended.has_ended:
-                # With no query on it, nothing else has noticed that the server went away.
-                if self._known and self._known.difference(await self._ask_info()):
-                    raise Unreached("UNAVAILABLE", f"the server at {self.address} has changed")
+            if stream and stream.has_ended:
+                ended = stream
+                await self._check_unchanged()
                 ended.close()
-                stream = None if stream is ended else stream
-            stream = stream or EvaluationStream(self._stub, self.address)
+                if stream is ended:  # Another task may have replaced it meanwhile.
+                    stream = None
+            if stream is None:
+                stream = EvaluationStream(self._stub, self.address)
             return await stream.answer(query)
 
         async def answer(query: Query) -> Answer:
@@ -142,28 +137,116 @@ class Link:
             if stream:
                 stream.close()
 
+    async def _fetch_info(self) -> ServerInfo:
+        with wire.grpc_errors(self.address):
+            return wire.decode_info(await self._stub.GetServerInfo(pb.GetServerInfoRequest()))
+
+    async def _check_unchanged(self) -> None:
+        """A server that restarts while its stream is idle fails no query, and may have changed."""
+        if self._last_info and self._last_info.difference(await self._fetch_info()):
+            raise NotSentError("UNAVAILABLE", f"the server at {self.address} has changed")
+
+    async def _generate(self, query: pb.Query) -> Events:
+        call = self._stub.Generate(pb.GenerateRequest(query=query))
+        answer = None
+        try:
+            with wire.grpc_errors(self.address):
+                async for response in call:
+                    if response.HasField("answer"):
+                        answer = response.answer
+                    else:
+                        yield response.text
+        finally:
+            call.cancel()
+        if answer is None:
+            raise RequestError("INTERNAL", f"the server at {self.address} gave no answer")
+        # The answer comes after the call's end, so a caller that stops here cancels nothing.
+        yield wire.decode_answer(answer)
+
     async def _with_media(
         self, sources: list[Source], send: Callable[[wire.Media], Awaitable[T]]
     ) -> T:
-        given, resends = dict(zip(sources, sources, strict=True)), 0
+        """Uploads the sources and calls `send`, and repeats both if the server has lost a file."""
+        files = {source: source for source in sources}
+        reuploads = 0
         while True:
             try:
-                with wire.calling(self.address):
-                    return await send(
-                        {name: await self._media(each, resends > 0) for name, each in given.items()}
-                    )
+                with wire.grpc_errors(self.address):
+                    media = {}
+                    for source, file in files.items():
+                        media[source] = await self._media(file, recheck=reuploads > 0)
+                    return await send(media)
             except RequestError as error:
-                given = {name: self._shared.uploaded.get(name, name) for name in sources}
-                has_files = not all(isinstance(s, MediaId | ServerPath) for s in given.values())
-                if not (error.code == "NOT_FOUND" and has_files and resends < _MOST_RESENDS):
+                if error.code != "NOT_FOUND" or reuploads == _MAX_REUPLOADS:
                     raise
-                resends += 1
+                files = {source: self._pool.uploaded.get(source, source) for source in sources}
+                if all(isinstance(file, MediaId | ServerPath) for file in files.values()):
+                    raise
+                reuploads += 1
 
     async def _media(self, source: Source, recheck: bool) -> pb.Media:
         if isinstance(source, ServerPath):
             return pb.Media(path=source.path)
         if isinstance(source, MediaId):
             return pb.Media(id=source.id)
-        local = await self._shared.files.hashed(source)
-        await self._uploads.ensure(local, recheck)
-        return pb.Media(id=local.id)
+        file = await self._pool.hasher.hash(source)
+        await self._uploader.ensure(file, recheck)
+        return pb.Media(id=file.id)
+
+
+class EvaluationStream:
+    """One Evaluate call, on which many tasks send queries and each awaits its own answer."""
+
+    def __init__(self, stub: "rpc.InferenceServiceAsyncStub", address: str) -> None:
+        self._address = address
+        self._ids = map(str, count())
+        self._outbox = asyncio.Queue[pb.EvaluateRequest | None]()
+        self._pending: dict[str, asyncio.Future[pb.EvaluateResponse | RequestError]] = {}
+        self._call = stub.Evaluate(self._requests())
+        self._reader = asyncio.create_task(self._read_responses())
+
+    async def answer(self, query: pb.Query) -> Answer:
+        request = pb.EvaluateRequest(id=next(self._ids), query=query)
+        future = self._pending[request.id] = asyncio.get_running_loop().create_future()
+        self._outbox.put_nowait(request)
+        try:
+            response = await future
+        finally:
+            del self._pending[request.id]
+        if isinstance(response, RequestError):
+            raise response
+        if response.HasField("failure"):
+            raise wire.decode_failure(response.failure)
+        return wire.decode_answer(response.answer)
+
+    @property
+    def has_ended(self) -> bool:
+        return self._reader.done()
+
+    def close(self) -> None:
+        """Cancels the queries that are still unanswered."""
+        self._outbox.put_nowait(None)
+        for future in self._pending.values():
+            future.cancel()
+        self._reader.cancel()
+        self._call.cancel()
+
+    async def _requests(self) -> AsyncIterator[pb.EvaluateRequest]:
+        while (request := await self._outbox.get()) is not None:
+            yield request
+
+    async def _read_responses(self) -> None:
+        failure = RequestError("UNAVAILABLE", f"the server at {self._address} ended the stream")
+        try:
+            with wire.grpc_errors(self._address):
+                async for response in self._call:
+                    future = self._pending.get(response.id)
+                    if future and not future.done():
+                        future.set_result(response)
+        except RequestError as error:
+            # The end of the stream is no one query's fault, so none may be recorded as failed.
+            failure = error if error.ends_run else RequestError("UNAVAILABLE", error.message)
+        finally:
+            for future in self._pending.values():
+                if not future.done():
+                    future.set_result(failure)

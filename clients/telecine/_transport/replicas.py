@@ -2,203 +2,226 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import lru_cache
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
-from blake3 import blake3
-
-from telecine._transport.channel import TLS_SCHEME
-from telecine.errors import RequestError, Unreached
-from telecine.types import ServerInfo
+from telecine.errors import NotSentError, RequestError
+from telecine.types import TLS_SCHEME, Answer, Query, ServerInfo
 
 log = logging.getLogger(__name__)
 
-_PRIME = 2**61 - 1
-_PAUSE_SECONDS = 1
-_MOST_LOSSES = 3  # A request that keeps taking servers down is given up.
+_POLL_SECONDS = 1
+_MAX_FAILURES = 3  # A request that keeps taking servers down is given up.
+
+Answerer = Callable[[Query], Awaitable[Answer]]
 
 
-class Server(Protocol):
+class Server(Hashable, Protocol):
+    """What routing needs of one replica."""
+
     address: str
 
     async def info(self) -> ServerInfo: ...
+
+    async def locate(self, media_ids: Sequence[str]) -> set[str]:
+        """Returns those of the files that the server has."""
+
+    def batch(self) -> AbstractContextManager[Answerer]:
+        """Gives a function that answers queries, and that many tasks may call at once."""
 
 
 S = TypeVar("S", bound=Server)
 
 
-def home(key: str, names: Iterable[str]) -> str:
-    """Rendezvous hashing: when a replica leaves or joins, only its own keys move."""
-    number = _number(key)
-    return max(names, key=lambda name: number * _number(name) % _PRIME)
+class ReplicaSet(Generic[S]):
+    """Tracks which of a model's replicas are live.
 
+    A seed is an address that the user gave. It is either a replica itself, or lists replicas.
+    A replica's name outlasts its restarts, so that its videos keep their home.
+    """
 
-@lru_cache(4096)
-def _number(text: str) -> int:
-    return int.from_bytes(blake3(text.encode(errors="replace")).digest(8))
-
-
-class Replicas(Generic[S]):
     info: ServerInfo
+    """The first seed's description, which every replica must agree with. `ready` sets it."""
 
     def __init__(
         self,
         addresses: Sequence[str],
         connect: Callable[[str, str], S],
-        patience: float,
-        can_return: bool = True,
+        reconnect_seconds: float,
+        allow_rejoin: bool = True,
     ) -> None:
-        """`connect` takes an address, and the one that the user named for it."""
-        self.named = {address: connect(address, address) for address in addresses}
-        self._connect, self._patience, self._can_return = connect, patience, can_return
-        self.live: dict[str, S] = {}  # By a name that outlasts restarts.
-        self._listeners: set[Callable[[], None]] = set()
-        self._names: dict[str, list[str]] = {}  # By the address that lists them.
-        self._watching: dict[str, asyncio.Task[None]] = {}
-        self._meeting, self._news = asyncio.Lock(), asyncio.Event()
-        self._unlike: RequestError | None = None
-        self._has_met = False
+        """`connect` takes a server's address, and the seed that led to it."""
+        self.seeds = {address: connect(address, address) for address in addresses}
+        self.live: dict[str, S] = {}  # By name.
+        self._connect = connect
+        self._reconnect_seconds = reconnect_seconds
+        self._allow_rejoin = allow_rejoin
+        self._names: dict[str, list[str]] = {}  # By seed, live or not.
+        self._watchers: dict[str, asyncio.Task[None]] = {}  # By seed.
+        self._subscribers: set[Callable[[], None]] = set()
+        self._changed = asyncio.Event()
+        self._connecting = asyncio.Lock()
+        self._has_connected = False
+        self._mismatch: RequestError | None = None  # Why a server that answered was refused.
 
     @property
-    def are_several(self) -> bool:
-        return len(self.named) > 1 or len(self.info.replicas) > 1
+    def has_several(self) -> bool:
+        return len(self.seeds) > 1 or len(self.info.replicas) > 1
 
     @contextmanager
-    def telling(self, listener: Callable[[], None]) -> Iterator[None]:
-        """Calls the listener whenever a replica comes or goes."""
-        self._listeners.add(listener)
+    def subscribe(self, on_change: Callable[[], None]) -> Iterator[None]:
+        """Calls `on_change` whenever a replica joins or leaves, until the block ends."""
+        self._subscribers.add(on_change)
         try:
             yield
         finally:
-            self._listeners.remove(listener)
+            self._subscribers.remove(on_change)
 
     async def ready(self) -> None:
-        """Returns once one is live. A server that has never answered is not waited for."""
-        if self._has_met and self.live:
+        """Returns once a replica is live. A server that has never answered is not waited for."""
+        if self._has_connected and self.live:
             return
-        if not (self._has_met and self._patience):
-            async with self._meeting:
-                if not (self._has_met and self.live):
-                    await self._meet()
+        waits_for_rejoin = self._has_connected and self._reconnect_seconds > 0
+        if not waits_for_rejoin:
+            async with self._connecting:
+                if not (self._has_connected and self.live):
+                    await self._connect_all()
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._patience):
-                while not (self.live or self._unlike):
-                    self._news.clear()
-                    await self._news.wait()
-        if not self.live:
-            late = f"did not come back within {self._patience:g} s"
-            cause = late if self._patience else "has no replica that is ready"
-            raise self._unlike or RequestError(
-                "UNAVAILABLE", f"the server at {', '.join(self.named)} {cause}"
-            )
+            async with asyncio.timeout(self._reconnect_seconds):
+                while not (self.live or self._mismatch):
+                    self._changed.clear()
+                    await self._changed.wait()
+        if self.live:
+            return
+        if self._mismatch:
+            raise self._mismatch
+        cause = "has no replica that is ready"
+        if self._reconnect_seconds:
+            cause = f"did not come back within {self._reconnect_seconds:g} s"
+        raise RequestError("UNAVAILABLE", f"the server at {', '.join(self.seeds)} {cause}")
 
-    def survive(self, error: RequestError, name: str, losses: int) -> int:
-        """Raises the error, unless the request can be sent again. Returns its losses so far."""
+    def on_failure(self, error: RequestError, name: str, failures: int) -> int:
+        """Handles a request's error on a replica: raises it, unless the request can be retried.
+
+        `failures` is how many replicas the request had lost before. Returns the new count.
+        """
         if error.code != "UNAVAILABLE":
             raise error
-        was_live = self.live.pop(name, None)
-        self._tell()
-        for address, names in self._names.items():
+        lost = self.live.pop(name, None)
+        self._notify()
+        for seed, names in self._names.items():
             if name in names:
-                self._watch(address)
-        if not isinstance(error, Unreached):
-            losses += 1
-            if losses > _MOST_LOSSES or not (self.live or self._patience):
+                self._watch(seed)
+        if not isinstance(error, NotSentError):
+            failures += 1
+            if failures > _MAX_FAILURES or not (self.live or self._reconnect_seconds):
                 raise error
-        if was_live and self.live:
+        if lost and self.live:
             log.warning("lost %s, whose work moves to the others", name)
-        elif was_live and self._patience:
-            log.warning("waiting up to %g s for the server at %s", self._patience, was_live.address)
-        return losses
+        elif lost and self._reconnect_seconds:
+            log.warning(
+                "waiting up to %g s for the server at %s", self._reconnect_seconds, lost.address
+            )
+        return failures
 
     def close(self) -> None:
-        for task in self._watching.values():
-            task.cancel()
-        self._watching.clear()
+        for watcher in self._watchers.values():
+            watcher.cancel()
+        self._watchers.clear()
 
-    async def _meet(self) -> None:
+    async def _connect_all(self) -> None:
+        """Starts afresh from the seeds, all of which must answer and agree."""
         self.close()
-        self._has_met, self.live, self._unlike = False, {}, None
-        infos = await asyncio.gather(*(server.info() for server in self.named.values()))
+        self._has_connected = False
+        self.live = {}
+        self._mismatch = None
+        infos = await asyncio.gather(*(server.info() for server in self.seeds.values()))
         self.info = infos[0]
-        for address, info in zip(self.named, infos, strict=True):
-            # Not among one address's replicas, where it follows each GPU's free memory.
+        for seed, info in zip(self.seeds, infos, strict=True):
+            # One seed's replicas may differ in this, since it follows each GPU's free memory.
             if info.max_model_len != self.info.max_model_len:
-                self._unlike = self._differing(
-                    address, self.info.difference(info) or "max_model_len"
-                )
-        faults = [
-            fault
-            for faults in await asyncio.gather(*map(self._look, self.named, infos))
-            for fault in faults
-        ]
-        if self._unlike or (faults and not self.live):
-            raise self._unlike or faults[0]
-        self._has_met = True
-        for fault in faults:
-            log.warning("a replica is left out until it answers: %s", fault)
-        for address in self.named:
-            self._watch(address)
+                self._refuse(seed, self.info.difference(info) or "max_model_len")
+        errors_by_seed = await asyncio.gather(*map(self._discover, self.seeds, infos))
+        errors = [error for errors in errors_by_seed for error in errors]
+        if self._mismatch:
+            raise self._mismatch
+        if errors and not self.live:
+            raise errors[0]
+        self._has_connected = True
+        for error in errors:
+            log.warning("a replica is left out until it answers: %s", error)
+        for seed in self.seeds:
+            self._watch(seed)
 
-    async def _look(self, named: str, info: ServerInfo) -> list[RequestError]:
-        """Adds the address's replicas that answer. Returns what kept the others from it."""
+    async def _discover(self, seed: str, info: ServerInfo) -> list[RequestError]:
+        """Admits those of a seed's replicas that answer. Returns the errors of the others."""
         if not info.replicas:
-            self._names[named] = [named]
-            self._admit(named, self.named[named], info)
+            self._names[seed] = [seed]
+            self._admit(seed, self.seeds[seed], info)
             return []
-        prefix = f"{named} " * (len(self.named) > 1)
+        prefix = f"{seed} " if len(self.seeds) > 1 else ""
         listed = {f"{prefix}replica {n}": address for n, address in enumerate(info.replicas)}
-        self._names[named] = list(listed)
+        self._names[seed] = list(listed)
+        errors = await asyncio.gather(
+            *(
+                self._probe(name, _full_address(address, seed), seed)
+                for name, address in listed.items()
+                if address and name not in self.live  # One that is down is listed as "".
+            )
+        )
+        return [error for error in errors if error]
 
-        async def greet(name: str) -> RequestError | None:
-            try:
-                replica = self._connect(_beside(named, listed[name]), named)
-                self._admit(name, replica, await replica.info())
-            except RequestError as error:
-                return error
-            return None
-
-        new = [name for name, address in listed.items() if address and name not in self.live]
-        return [fault for fault in await asyncio.gather(*map(greet, new)) if fault]
+    async def _probe(self, name: str, address: str, seed: str) -> RequestError | None:
+        try:
+            server = self._connect(address, seed)
+            self._admit(name, server, await server.info())
+        except RequestError as error:
+            return error
+        return None
 
     def _admit(self, name: str, server: S, info: ServerInfo) -> None:
-        unlike = self.info.difference(info)
-        if not unlike:
-            self.live[name], self._unlike = server, None if self._has_met else self._unlike
-        elif self._has_met:
-            cause = f"the server at {server.address} came back with another {unlike}"
-            if self.live and not self._unlike:
+        """Makes a replica live, unless it could answer differently from the others."""
+        field = self.info.difference(info)
+        if not field:
+            self.live[name] = server
+            if self._has_connected:
+                self._mismatch = None
+        elif self._has_connected:
+            cause = f"the server at {server.address} came back with another {field}"
+            if self.live and not self._mismatch:
                 log.warning("%s, and is left out", cause)
-            self._unlike = RequestError("UNAVAILABLE", cause)
+            self._mismatch = RequestError("UNAVAILABLE", cause)
         else:
-            self._unlike = self._differing(server.address, unlike)
-        self._tell()
+            self._refuse(server.address, field)
+        self._notify()
 
-    def _differing(self, address: str, field: str) -> RequestError:
-        first = next(iter(self.named))
-        return RequestError("UNAVAILABLE", f"{address} and {first} differ in {field}")
+    def _refuse(self, address: str, field: str) -> None:
+        first = next(iter(self.seeds))
+        self._mismatch = RequestError("UNAVAILABLE", f"{address} and {first} differ in {field}")
 
-    def _watch(self, named: str) -> None:
-        async def until_whole() -> None:
-            while not all(name in self.live for name in self._names[named]):
-                await asyncio.sleep(_PAUSE_SECONDS)  # A dying server may still answer.
+    def _watch(self, seed: str) -> None:
+        """Polls a seed in the background until all its replicas are live."""
+
+        async def poll() -> None:
+            while not all(name in self.live for name in self._names[seed]):
+                await asyncio.sleep(_POLL_SECONDS)  # First, since a dying server may still answer.
                 with suppress(RequestError):
-                    await self._look(named, await self.named[named].info())
+                    await self._discover(seed, await self.seeds[seed].info())
 
-        if self._can_return and (named not in self._watching or self._watching[named].done()):
-            self._watching[named] = asyncio.create_task(until_whole())
+        watcher = self._watchers.get(seed)
+        if self._allow_rejoin and (watcher is None or watcher.done()):
+            self._watchers[seed] = asyncio.create_task(poll())
 
-    def _tell(self) -> None:
-        self._news.set()
-        for listener in self._listeners:
-            listener()
+    def _notify(self) -> None:
+        self._changed.set()
+        for on_change in self._subscribers:
+            on_change()
 
 
-def _beside(named: str, listed: str) -> str:
-    """A listed address, with the named one's TLS, and its host if it gives none."""
+def _full_address(listed: str, seed: str) -> str:
+    """Gives a listed address the seed's TLS scheme, and the seed's host if it has none."""
     if listed.startswith(":"):
-        host, _, port = named.rpartition(":")
-        return (host if port.isdecimal() else named) + listed
-    return TLS_SCHEME * named.startswith(TLS_SCHEME) + listed
+        host, _, port = seed.rpartition(":")
+        return (host if port.isdecimal() else seed) + listed
+    return TLS_SCHEME + listed if seed.startswith(TLS_SCHEME) else listed

@@ -6,8 +6,9 @@ from typing import Any
 
 import grpc
 
-from telecine.errors import RequestError, Unreached
+from telecine.errors import NotSentError, RequestError
 from telecine.types import (
+    QUERY_DEFAULTS,
     Answer,
     FramePlan,
     Image,
@@ -26,13 +27,13 @@ from telecine_proto import pb
 
 Media = Mapping[Source, pb.Media]
 
-_MESSAGE_BYTES = 4 * 2**20 - 1024  # gRPC's limit, less room for the request around a query.
-_UNSET = vars(Query([]))  # The protocol's defaults are the same.
+_MAX_QUERY_BYTES = 4 * 2**20 - 1024  # gRPC's limit, less room for the request around a query.
 _CODE_NAMES = {code.value[0]: code.name for code in grpc.StatusCode}
 
 
 @contextmanager
-def _refusing(what: str) -> Iterator[None]:
+def _encoding_errors(what: str) -> Iterator[None]:
+    """Raises protobuf's refusal of a value as RequestError."""
     try:
         yield
     except (ValueError, TypeError) as error:
@@ -43,7 +44,7 @@ def encode_query(query: Query, media: Media) -> pb.Query:
     for name, texts in ("choices", query.choices), ("stop", query.stop):
         if isinstance(texts, str) and texts:
             raise RequestError("INVALID_ARGUMENT", f"{name} takes a list of strings, not one")
-    with _refusing("the query"):
+    with _encoding_errors("the query"):
         encoded = pb.Query(
             messages=[
                 pb.Message(
@@ -53,12 +54,15 @@ def encode_query(query: Query, media: Media) -> pb.Query:
                 for message in query.messages
             ],
         )
-    for name, value in vars(query).items():
-        if name != "messages" and not (type(value) is type(_UNSET[name]) and value == _UNSET[name]):
-            with _refusing(name):
+    # Each option has the same name and default in the protocol, so only changed ones are set.
+    for name, default in QUERY_DEFAULTS.items():
+        value = getattr(query, name)
+        if type(value) is not type(default) or value != default:
+            with _encoding_errors(name):
                 encoded.MergeFrom(pb.Query(**{name: value}))
-    # Refused here, because gRPC would end the whole stream that the query travels on.
-    if (size := encoded.ByteSize()) > _MESSAGE_BYTES:
+    # It is refused here, because gRPC would end the whole stream that the query travels on.
+    size = encoded.ByteSize()
+    if size > _MAX_QUERY_BYTES:
         raise RequestError("INVALID_ARGUMENT", f"the prompt is too long: {size} bytes, over 4 MiB")
     return encoded
 
@@ -74,12 +78,12 @@ def _encode_part(part: Part, media: Media) -> pb.Part:
 
 
 def encode_video(video: Video, media: Media) -> pb.Video:
-    with _refusing("the video's sampling"):
+    with _encoding_errors("the video's sampling"):
         return pb.Video(media=media[video.source], **sampling_fields(video))
 
 
 def sampling_fields(video: Video) -> dict[str, Any]:
-    """By their names in the protocol."""
+    """Returns a video's frame sampling options, by their names in the protocol."""
     if video.rule not in ("even", "video-mme"):
         raise ValueError(f"the rule is even or video-mme, not {video.rule!r}")
     if video.rule != "even" and (video.frames is None or video.fps is not None):
@@ -108,15 +112,15 @@ def decode_plan(plan: pb.FramePlan) -> FramePlan:
     )
 
 
-def decode_transcript(heard: pb.TranscribeResponse) -> Transcript:
-    segments = [SpeechSegment(each.start, each.end, each.text) for each in heard.segments]
-    return Transcript(segments, heard.model, heard.model_digest)
+def decode_transcript(response: pb.TranscribeResponse) -> Transcript:
+    segments = [SpeechSegment(each.start, each.end, each.text) for each in response.segments]
+    return Transcript(segments, response.model, response.model_digest)
 
 
 def encode_preview(
     media: pb.Media, frame_indices: Sequence[int], max_side: int
 ) -> pb.PreviewFramesRequest:
-    with _refusing("the preview's frames and size"):
+    with _encoding_errors("the preview's frames and size"):
         return pb.PreviewFramesRequest(media=media, frame_indices=frame_indices, max_side=max_side)
 
 
@@ -185,7 +189,7 @@ def decode_failure(failure: pb.Failure) -> RequestError:
 
 
 @contextmanager
-def calling(address: str) -> Iterator[None]:
+def grpc_errors(address: str) -> Iterator[None]:
     """Raises gRPC's errors as RequestError."""
     try:
         yield
@@ -194,5 +198,5 @@ def calling(address: str) -> Iterator[None]:
         if error.code() == grpc.StatusCode.UNAVAILABLE:
             message = f"the server at {address} is unavailable: {message}"
             if "failed to connect to all addresses" in message:
-                raise Unreached(error.code().name, message) from None
+                raise NotSentError(error.code().name, message) from None
         raise RequestError(error.code().name, message) from None

@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Self
 
-from telecine._transport.replicas import Replicas
+from telecine._transport.replicas import ReplicaSet
 from telecine.evals.backends.model import Model
 from telecine.evals.store import Attempt, RunFolder
 from telecine.types import ServerInfo
@@ -24,7 +24,7 @@ class AttemptTimer:
     one finds them cached, so without that time the run would seem faster than it was.
     """
 
-    def __init__(self, folder: RunFolder, replicas: Replicas[Model], groups_at_once: int) -> None:
+    def __init__(self, folder: RunFolder, replicas: ReplicaSet[Model], groups_at_once: int) -> None:
         self._folder, self._replicas, self.number = folder, replicas, folder.next_attempt()
         self._attempt = Attempt(
             started=datetime.now(UTC).isoformat(timespec="seconds"),

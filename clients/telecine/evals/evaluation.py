@@ -29,7 +29,7 @@ async def evaluate_on(
         await connection.run(groups, folder, "questions")
         await benchmark.finish(folder)
         try:
-            await save_previews(connection.dispatcher, groups, folder, preview_frames)
+            await save_previews(connection.router, groups, folder, preview_frames)
         finally:
             report = write_report(folder)
     return report

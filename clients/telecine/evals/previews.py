@@ -7,9 +7,9 @@ from pathlib import Path
 
 from pydantic import BaseModel, TypeAdapter
 
+from telecine._transport.router import Router
 from telecine.errors import RequestError, TelecineError
 from telecine.evals.backends.model import Model
-from telecine.evals.dispatch import Dispatcher
 from telecine.evals.files import digest, read_json, write_text
 from telecine.evals.group import Group
 from telecine.evals.images import data_url, thumbnail
@@ -37,7 +37,7 @@ def _path(run: Run, group_id: str) -> Path:
 
 
 async def save_previews(
-    dispatcher: Dispatcher, groups: Sequence[Group], run: Run, frames: int
+    router: Router[Model], groups: Sequence[Group], run: Run, frames: int
 ) -> None:
     """For after the questions, so that it takes nothing from their throughput."""
     # Latest first, since a server that has dropped uploads still has those.
@@ -61,7 +61,7 @@ async def save_previews(
 
     with ProgressBar(0, len(waiting), "previews") as progress:
         try:
-            await dispatcher.run(waiting, save, _AT_ONCE, rebalances=False)
+            await router.run(waiting, save, _AT_ONCE, work_stealing=False)
         except RequestError as error:
             faults.append(error)
     if faults:

@@ -4,14 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 
-from telecine.errors import RequestError, TelecineError
+from telecine._transport.router import Router
+from telecine.errors import RequestError, TelecineError, first_error
 from telecine.evals.attempt import AttemptTimer
 from telecine.evals.backends.model import Model
-from telecine.evals.dispatch import Dispatcher, first_error
 from telecine.evals.group import Group, Item
 from telecine.evals.progress import ProgressBar
 from telecine.evals.store import Record, RunFolder, RunStopped
@@ -39,7 +37,7 @@ def unanswered(groups: Sequence[Group], folder: RunFolder) -> list[Group]:
 
 
 async def run(
-    dispatcher: Dispatcher,
+    router: Router[Model],
     groups: Sequence[Group],
     folder: RunFolder,
     groups_at_once: int,
@@ -54,7 +52,7 @@ async def run(
         try:
             query = await item.make_query(model)
             prompt = _prompt_text(query)
-            outcome = await answerer(model)(query)
+            outcome = await batch_of(model)(query)
         except RunStopped:
             raise
         except TelecineError as error:
@@ -70,7 +68,7 @@ async def run(
             sitting=clock.number,
             elapsed_seconds=clock.elapsed,
             prompt=prompt,
-            replica=replica if dispatcher.replicas.are_several else "",
+            replica=replica if router.replicas.has_several else "",
         )
         folder.add(record)
         recorded.add(item.id)
@@ -86,11 +84,10 @@ async def run(
     recorded: set[str] = set()
     total = sum(len(group.items) for group in groups)
     done = total - sum(len(group.items) for group in waiting)
-    with ProgressBar(done, total, label) as progress, ExitStack() as streams:
-        answerer = cache(lambda model: streams.enter_context(model.batch()))
-        async with AttemptTimer(folder, dispatcher.replicas, groups_at_once) as clock:
+    with ProgressBar(done, total, label) as progress, router.batches() as batch_of:
+        async with AttemptTimer(folder, router.replicas, groups_at_once) as clock:
             try:
-                await dispatcher.run(waiting, ask_all, groups_at_once)
+                await router.run(waiting, ask_all, groups_at_once)
             except RequestError as error:
                 raise RunStopped(f"{error}. Run the same command again to resume") from error
 

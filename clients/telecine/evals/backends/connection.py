@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from telecine._transport.channel import Credentials
-from telecine._transport.connection import Link, Links
-from telecine._transport.replicas import Replicas
+from telecine._transport.connection import ConnectionPool, ServerConnection
+from telecine._transport.replicas import ReplicaSet
+from telecine._transport.router import Router
 from telecine.errors import RequestError, TelecineError
 from telecine.evals import runner
 from telecine.evals.backends.model import Model, Target, is_url
-from telecine.evals.dispatch import Dispatcher
 from telecine.evals.group import Group
 from telecine.evals.store import RunFolder, open_run
 from telecine.types import Message, Query, ServerInfo
@@ -21,7 +21,7 @@ from telecine.types import Message, Query, ServerInfo
 @dataclass(frozen=True)
 class Connection:
     target: Target
-    dispatcher: Dispatcher
+    router: Router[Model]
     info: ServerInfo
     held: AsyncExitStack  # For whatever else should stay open as long as this does.
 
@@ -41,11 +41,13 @@ class Connection:
 
     async def _refuses(self, thinking: bool) -> bool:
         """Whether a telecine server would refuse every question with thinking on, or off."""
-        model = next(iter(self.dispatcher.replicas.live.values()), None)
-        if not isinstance(model, Link):
+        model = next(iter(self.router.replicas.live.values()), None)
+        if not isinstance(model, ServerConnection):
             return False
         try:
-            _, rest = await model.begin(Query([Message("Hello")], max_tokens=1, thinking=thinking))
+            _, rest = await model.start_stream(
+                Query([Message("Hello")], max_tokens=1, thinking=thinking)
+            )
             async for _ in rest:
                 pass
         except RequestError as error:  # The run itself deals with any other failure.
@@ -73,7 +75,7 @@ class Connection:
         return open_run(path, settings | self.settings, {"server": asdict(self.info), **context})
 
     async def run(self, groups: Sequence[Group], folder: RunFolder, label: str) -> None:
-        await runner.run(self.dispatcher, groups, folder, self.target.at_once, label)
+        await runner.run(self.router, groups, folder, self.target.at_once, label)
 
 
 @asynccontextmanager
@@ -86,20 +88,20 @@ async def connect(target: Target) -> AsyncIterator[Connection]:
             f"such as http://HOST:PORT/v1, and {target.addresses[0]} is not one"
         )
     async with AsyncExitStack() as stack:
-        links = await stack.enter_async_context(aclosing(Links(Credentials())))
+        pool = await stack.enter_async_context(aclosing(ConnectionPool(Credentials())))
         endpoints: dict[str, Model] = {}
         for url in filter(is_url, dict.fromkeys(target.addresses)):
             from telecine.evals.backends.endpoint import open_endpoint
 
             endpoints[url] = await stack.enter_async_context(open_endpoint(url, target))
         # An endpoint is given up only after its own retries, and is not waited for again.
-        replicas = Replicas[Model](
+        replicas = ReplicaSet[Model](
             target.addresses,
-            lambda address, named: endpoints.get(address) or links.to(address, named),
-            patience=0 if endpoints else target.reconnect_seconds,
-            can_return=not endpoints,
+            lambda address, seed: endpoints.get(address) or pool.connect(address, seed),
+            reconnect_seconds=0 if endpoints else target.reconnect_seconds,
+            allow_rejoin=not endpoints,
         )
         stack.callback(replicas.close)
         await replicas.ready()
-        dispatcher = Dispatcher(replicas, None if endpoints else links.files)
-        yield Connection(target, dispatcher, replicas.info, stack)
+        router = Router(replicas, None if endpoints else pool.hasher)
+        yield Connection(target, router, replicas.info, stack)

@@ -12,11 +12,12 @@ from typing import Any
 import openai
 from pydantic import ValidationError
 
+from telecine._transport.replicas import Answerer
 from telecine.errors import RequestError, TelecineError
 from telecine.evals.backends import chat
 from telecine.evals.backends.credentials import OPENAI_HOST, find_key, host_of
 from telecine.evals.backends.local_frames import LocalFrames
-from telecine.evals.backends.model import Answerer, Target
+from telecine.evals.backends.model import Target
 from telecine.evals.backends.pacing import Pacing
 from telecine.evals.files import abbreviate
 from telecine.evals.images import data_url, for_endpoint
@@ -104,6 +105,9 @@ class Endpoint:
 
     async def info(self) -> ServerInfo:
         return self._info
+
+    async def locate(self, media_ids: Sequence[str]) -> set[str]:
+        return set()  # An endpoint keeps no files.
 
     async def plan(self, video: Video) -> FramePlan:
         return (await self._frames.read(video)).plan

@@ -1,29 +1,21 @@
 """What a benchmark needs of a model, and how a user names one."""
 
-from collections.abc import Awaitable, Callable, Hashable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from telecine.types import Answer, FramePlan, Query, ServerInfo, Source, Video
+from telecine._transport.replicas import Server
+from telecine.types import FramePlan, Source, Video
 
-Answerer = Callable[[Query], Awaitable[Answer]]
 
-
-class Model(Hashable, Protocol):
-    """One replica: the part of a Link that an Endpoint also has."""
-
-    address: str
-
-    async def info(self) -> ServerInfo: ...
+class Model(Server, Protocol):
+    """One replica of a model: a ServerConnection or an OpenAI-compatible Endpoint."""
 
     async def plan(self, video: Video) -> FramePlan: ...
 
     async def preview(
         self, source: Source, frame_indices: Sequence[int], max_side: int
     ) -> list[bytes]: ...
-
-    def batch(self) -> AbstractContextManager[Answerer]: ...
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from blake3 import blake3
 
-from telecine._transport.connection import Link
+from telecine._transport.connection import ServerConnection
 from telecine.async_client import AsyncClient
 from telecine.errors import RequestError, TelecineError
 from telecine.evals.backends.connection import Connection
@@ -141,11 +141,11 @@ class VideoMME(Benchmark):
             if (video := self._video(entry))
         ]
         with ProgressBar(0, len(groups), "videos") as progress:
-            await connection.dispatcher.run(groups, send, at_once=1)
+            await connection.router.run(groups, send, at_once=1)
 
     async def _transcribe(self, source: Source, model: Model) -> Transcript:
         if not self._listener:
-            assert isinstance(model, Link)
+            assert isinstance(model, ServerConnection)
             return await model.transcribe(source)
         try:
             return await self._listener.transcribe(source)

@@ -6,33 +6,36 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from telecine._transport.replicas import home
-from telecine.evals.backlog import Backlog, Job
+from telecine._transport.scheduler import AffinityScheduler, Job, home
 
 NAMES = [f"replica {n}" for n in range(8)]
 
 
-def play(jobs, names, at_once, deaths=(), rebalances=True):
-    """Each job's work is its seconds. Returns who finished each, and when the last did."""
-    backlog, live, deaths = Backlog(len(jobs), at_once, rebalances), list(names), sorted(deaths)
+def play(jobs, names, at_once, deaths=(), work_stealing=True):
+    """Each job's payload is its seconds. Returns who finished each, and when the last did."""
+    scheduler, live, deaths = (
+        AffinityScheduler(len(jobs), at_once, work_stealing),
+        list(names),
+        sorted(deaths),
+    )
     for job in jobs:
-        backlog.add(job)
+        scheduler.add(job)
     now, running, done = 0, [], {}
-    while backlog.unfinished:
-        for name, job in backlog.starts(live):
-            heapq.heappush(running, (now + job.work, job.key, name, job))
+    while scheduler.unfinished:
+        for name, job in scheduler.schedule(live):
+            heapq.heappush(running, (now + job.payload, job.key, name, job))
         assert max(Counter(name for _, _, name, _ in running).values()) <= at_once
         if deaths and deaths[0] < running[0][0] and len(live) > 1:
             now, dead = max(now, deaths.pop(0)), live.pop()
             for entry in [entry for entry in running if entry[2] == dead]:
                 running.remove(entry)
-                backlog.put_back(dead, entry[3])
+                scheduler.requeue(dead, entry[3])
             heapq.heapify(running)
         else:
             now, key, name, _ = heapq.heappop(running)
             assert key not in done
             done[key] = name
-            backlog.finish(name)
+            scheduler.finish(name)
     return done, now
 
 
@@ -56,8 +59,8 @@ def test_no_replica_idles_while_a_job_waits(seconds, replicas):
 
 
 @given(durations, st.integers(1, 8))
-def test_without_rebalancing_every_job_goes_home(seconds, at_once):
-    done, _ = play(jobs_of(seconds), NAMES, at_once, rebalances=False)
+def test_without_work_stealing_every_job_goes_home(seconds, at_once):
+    done, _ = play(jobs_of(seconds), NAMES, at_once, work_stealing=False)
     assert all(name == home(key, NAMES) for key, name in done.items())
 
 
