@@ -155,6 +155,8 @@ def serve(
         if replicas > 1 or ray_address:
             from telecine_server.replicas import supervisor
 
-            supervisor.serve(settings, supervisor.Fleet(replicas, ray_address, replica_port))
+            supervisor.serve(
+                settings, supervisor.ReplicaConfig(replicas, ray_address, replica_port)
+            )
         else:
             app.serve(settings)

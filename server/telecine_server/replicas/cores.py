@@ -2,29 +2,31 @@
 
 import subprocess
 from collections.abc import Sequence, Set
-from itertools import islice
 from pathlib import Path
 
 _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 def share_cores(cores: list[int], nearest: Sequence[Set[int]]) -> list[list[int]]:
-    """Equal shares, one for each set of nearest cores. Farther cores make up any shortfall."""
+    """Returns an equal share of the cores for each replica, given the cores nearest each."""
     count = len(nearest)
     if len(cores) < count:
-        return [[cores[place * len(cores) // count]] for place in range(count)]
+        return [[cores[index * len(cores) // count]] for index in range(count)]
     sizes = [(n + 1) * len(cores) // count - n * len(cores) // count for n in range(count)]
-    shares, free = [list[int]() for _ in nearest], dict.fromkeys(cores)
-    for allowed in nearest, [set(cores)] * count:
-        for share, size, near in zip(shares, sizes, allowed, strict=True):
-            for core in [*islice((core for core in free if core in near), size - len(share))]:
+    shares: list[list[int]] = [[] for _ in nearest]
+    free = list(cores)
+    # Every replica first takes its nearest cores. Any others then make up the shortfall.
+    for allowed_by_replica in nearest, [set(cores)] * count:
+        for share, size, allowed in zip(shares, sizes, allowed_by_replica, strict=True):
+            candidates = [core for core in free if core in allowed]
+            for core in candidates[: size - len(share)]:
                 share.append(core)
-                del free[core]
+                free.remove(core)
     return shares
 
 
 def cores_near(gpu: str | None) -> set[int]:
-    """Those on the NUMA node of a GPU, named as in CUDA_VISIBLE_DEVICES. Empty if unknown."""
+    """Returns the cores on a GPU's NUMA node, if known. `gpu` is as in CUDA_VISIBLE_DEVICES."""
     if gpu is None:
         return set()
     query = ["nvidia-smi", "--query-gpu=pci.bus_id", "--format=csv,noheader", f"--id={gpu}"]

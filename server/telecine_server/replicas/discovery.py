@@ -9,19 +9,23 @@ from telecine_server.api.listeners import Address
 from telecine_server.api.status import Context
 
 
-class Listing(NamedTuple):
+class ReplicaAddresses(NamedTuple):
+    """Where one ready replica listens."""
+
     grpc: Address
     metrics: Address
-    is_local: bool  # On this host, and so reached by whatever name this host was.
+    is_local: bool  # It is on this host, so a caller reaches it by the name it used for this host.
 
 
 class DiscoveryService(rpc.InferenceServiceServicer):
+    """Answers GetServerInfo with the replicas' addresses, and refuses every other call."""
+
     def __init__(self, replicas: int) -> None:
-        self.listings: list[Listing | None] = [None] * replicas
+        self.replicas: list[ReplicaAddresses | None] = [None] * replicas  # None while it is down.
         self.info = pb.GetServerInfoResponse()
 
-    def describe(self, info: pb.GetServerInfoResponse) -> None:
-        """As the first replica does, with the context that all of them have room for."""
+    def add_info(self, info: pb.GetServerInfoResponse) -> None:
+        """Keeps the first replica's description, with the shortest context of any."""
         if not self.info.model:
             self.info = info
         self.info.max_model_len = min(self.info.max_model_len, info.max_model_len)
@@ -30,7 +34,8 @@ class DiscoveryService(rpc.InferenceServiceServicer):
         self, request: pb.GetServerInfoRequest, context: Context
     ) -> pb.GetServerInfoResponse:
         addresses = [
-            _seen_from("", each.grpc, each.is_local) if each else "" for each in self.listings
+            _address_for_caller("", each.grpc, each.is_local) if each else ""
+            for each in self.replicas
         ]
         info = pb.GetServerInfoResponse(replicas=addresses)
         info.MergeFrom(self.info)
@@ -45,20 +50,20 @@ class DiscoveryService(rpc.InferenceServiceServicer):
     FindMedia = LocateMedia = UploadMedia = PlanFrames = PreviewFrames = Transcribe = _refuse  # type: ignore[assignment]
     Generate = Evaluate = _refuse  # type: ignore[assignment]
 
-    def targets(self, asked_host: str) -> list[dict[str, Any]]:
-        """In the format of Prometheus's HTTP service discovery."""
+    def targets(self, this_host: str) -> list[dict[str, Any]]:
+        """Lists the metrics pages, in the format of Prometheus's HTTP service discovery."""
         return [
             {
-                "targets": [_seen_from(asked_host, each.metrics, each.is_local)],
+                "targets": [_address_for_caller(this_host, each.metrics, each.is_local)],
                 "labels": {
                     "replica": str(number),
                     "__scheme__": "https" if each.metrics.has_tls else "http",
                 },
             }
-            for number, each in enumerate(self.listings)
+            for number, each in enumerate(self.replicas)
             if each
         ]
 
 
-def _seen_from(asked_host: str, address: Address, is_local: bool) -> str:
-    return f"{asked_host if is_local else address.host}:{address.port}"
+def _address_for_caller(this_host: str, address: Address, is_local: bool) -> str:
+    return f"{this_host if is_local else address.host}:{address.port}"

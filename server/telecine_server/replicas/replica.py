@@ -11,41 +11,42 @@ from google.protobuf.json_format import MessageToJson
 from telecine_server import app
 from telecine_server.api.auth import TOKEN_VARIABLE
 from telecine_server.errors import UserFacingError
+from telecine_server.replicas.actor import LaunchResult, LaunchSpec
 from telecine_server.replicas.cores import cores_near, share_cores
-from telecine_server.replicas.messages import Launch, Outcome
 
 
-def _end_with_keeper() -> None:
+def _exit_with_actor() -> None:
+    """Kills this process group when standard input closes, which means that the actor died."""
     while os.read(sys.stdin.fileno(), 1):
         pass
     os.killpg(0, signal.SIGKILL)
 
 
 def main() -> None:
-    outcomes = int(sys.argv[1])
-    os.set_inheritable(outcomes, False)
-    launch = Launch.model_validate_json(sys.stdin.buffer.readline())
-    # Thread and decoder pools size themselves by these, so replicas do not fight over cores.
-    nearest = [cores_near(gpu) for gpu in launch.gpus_on_host]
-    cores = share_cores(sorted(os.sched_getaffinity(0)), nearest)[launch.place_on_host]
+    result_fd = int(sys.argv[1])
+    os.set_inheritable(result_fd, False)
+    spec = LaunchSpec.model_validate_json(sys.stdin.buffer.readline())
+    # Thread and decoder pools size themselves by the affinity, so replicas do not compete.
+    nearest = [cores_near(gpu) for gpu in spec.gpus_on_host]
+    cores = share_cores(sorted(os.sched_getaffinity(0)), nearest)[spec.index_on_host]
     os.sched_setaffinity(0, cores)
-    os.environ.update({"OMP_NUM_THREADS": str(len(cores)), TOKEN_VARIABLE: launch.token or ""})
-    threading.Thread(target=_end_with_keeper, daemon=True).start()
+    os.environ.update({"OMP_NUM_THREADS": str(len(cores)), TOKEN_VARIABLE: spec.token or ""})
+    threading.Thread(target=_exit_with_actor, daemon=True).start()
     with suppress(OSError):  # Another host need not have it.
-        os.chdir(launch.folder)
+        os.chdir(spec.working_directory)
 
-    def say(outcome: Outcome) -> None:
-        os.write(outcomes, outcome.model_dump_json().encode() + b"\n")
+    def report(result: LaunchResult) -> None:
+        os.write(result_fd, result.model_dump_json().encode() + b"\n")
 
     def announce(ready: app.Ready) -> None:
         info = MessageToJson(ready.info)
-        say(Outcome(grpc_port=ready.grpc.port, metrics_port=ready.metrics.port, info=info))
+        report(LaunchResult(grpc_port=ready.grpc.port, metrics_port=ready.metrics.port, info=info))
 
     try:
-        app.serve(launch.settings, announce)
+        app.serve(spec.settings, announce)
     except (UserFacingError, OSError) as error:
-        with suppress(BrokenPipeError):  # It had been ready.
-            say(Outcome(error=str(error)))
+        with suppress(BrokenPipeError):  # The actor stops reading once the server is ready.
+            report(LaunchResult(error=str(error)))
             sys.exit(1)
         sys.exit(str(error))
 

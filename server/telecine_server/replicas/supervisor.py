@@ -16,50 +16,59 @@ from telecine_server.api.auth import Access
 from telecine_server.api.listeners import Address, GrpcListener, metrics_address, serve_metrics
 from telecine_server.config import Settings
 from telecine_server.errors import CannotStart
-from telecine_server.replicas.actor import Place
-from telecine_server.replicas.cluster import on_ray
-from telecine_server.replicas.discovery import DiscoveryService, Listing
-from telecine_server.replicas.messages import Launch, Outcome
+from telecine_server.replicas.actor import LaunchResult, LaunchSpec, Placement
+from telecine_server.replicas.cluster import ray_actors
+from telecine_server.replicas.discovery import DiscoveryService, ReplicaAddresses
 
 log = logging.getLogger(__name__)
 
-_LONGEST_PAUSE_SECONDS = 60
-_PLACING_NOTICE_SECONDS = 30
-_CLOSING_SECONDS = 30  # After draining, for an engine to shut down.
+_MAX_BACKOFF_SECONDS = 60
+_PLACEMENT_WARNING_SECONDS = 30
+_SHUTDOWN_SECONDS = 30  # After draining, for an engine to shut down.
 
 
 @dataclass(frozen=True)
-class Fleet:
+class ReplicaConfig:
+    """The options of `telecine serve` that place the replicas."""
+
     replicas: int
     ray_address: str | None
     first_port: int | None
 
 
-def serve(settings: Settings, fleet: Fleet) -> None:
+def serve(settings: Settings, replica_config: ReplicaConfig) -> None:
     app.prepare_process()
-    asyncio.run(_serve(settings, fleet))
+    asyncio.run(_serve(settings, replica_config))
 
 
-async def _serve(settings: Settings, fleet: Fleet) -> None:
+async def _serve(settings: Settings, replica_config: ReplicaConfig) -> None:
     access = Access.of(settings)
-    listener, directory = GrpcListener(settings.listen, access), DiscoveryService(fleet.replicas)
-    out, gpus = sys.stdout, 1
-    for way in "tensor", "pipeline":
-        gpus *= settings.vllm_options.get(f"{way}_parallel_size", 1)
+    listener = GrpcListener(settings.listen, access)
+    discovery = DiscoveryService(replica_config.replicas)
+    stdout = sys.stdout
+    gpus = 1
+    for kind in "tensor", "pipeline":
+        gpus *= settings.vllm_options.get(f"{kind}_parallel_size", 1)
     with (
-        serve_metrics(settings.metrics, access, directory.targets) as page,
+        serve_metrics(settings.metrics, access, discovery.targets) as metrics_page,
         redirect_stdout(sys.stderr),  # Ray prints its notices there.
-        on_ray(fleet.ray_address, fleet.replicas, gpus) as keepers,
+        ray_actors(replica_config.ray_address, replica_config.replicas, gpus) as actors,
     ):
-        supervisor = Supervisor(settings, fleet, access, directory, listener.address, page)
+        supervisor = Supervisor(
+            settings, replica_config.first_port, access, discovery, listener.address, metrics_page
+        )
         stopping = asyncio.create_task(app.stop_signal().wait())
-        starting = asyncio.create_task(supervisor.start(keepers))
+        starting = asyncio.create_task(supervisor.start(actors))
         try:
             await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
             if starting.done():
                 starting.result()
-                await listener.start(directory)
-                print(app.Ready(listener.address, page, directory.info), file=out, flush=True)
+                await listener.start(discovery)
+                print(
+                    app.Ready(listener.address, metrics_page, discovery.info),
+                    file=stdout,
+                    flush=True,
+                )
                 await stopping
                 await listener.stop(0)
         finally:
@@ -68,115 +77,136 @@ async def _serve(settings: Settings, fleet: Fleet) -> None:
 
 
 class Supervisor:
+    """Starts a server on each actor, keeps the list of ready ones, and restarts any that dies."""
+
     def __init__(
         self,
         settings: Settings,
-        fleet: Fleet,
+        first_port: int | None,
         access: Access,
-        directory: DiscoveryService,
+        discovery: DiscoveryService,
         listen: Address,
-        page: Address,
+        metrics_page: Address,
     ) -> None:
         import ray
 
-        self._settings, self._fleet, self._access = settings, fleet, access
-        self._directory, self._listen, self._page = directory, listen, page
+        self._settings = settings
+        self._first_port = first_port
+        self._access = access
+        self._discovery = discovery
+        self._listen = listen
+        self._metrics_page = metrics_page
         self._own_host: str = ray.util.get_node_ip_address()
         self._ray_error = ray.exceptions.RayError
-        self._keepers: list[Any] = []
-        self._places: list[Place] = []
-        self._keeping: list[asyncio.Task[None]] = []
+        self._actors: list[Any] = []
+        self._placements: list[Placement] = []
+        self._monitors: list[asyncio.Task[None]] = []
 
-    async def start(self, keepers: list[Any]) -> None:
+    async def start(self, actors: list[Any]) -> None:
         """Returns once every replica is ready."""
-        placing = asyncio.gather(*map(self._place, keepers))
-        while not (await asyncio.wait([placing], timeout=_PLACING_NOTICE_SECONDS))[0]:
+        placing = asyncio.gather(*map(self._placement_of, actors))
+        await asyncio.wait([placing], timeout=_PLACEMENT_WARNING_SECONDS)
+        while not placing.done():
             log.warning("waiting for Ray to place the replicas: other work may hold its GPUs")
-        # Numbered by place, so that after a restart each finds its videos in its host's cache.
-        for place, keeper in sorted(
-            zip(placing.result(), keepers, strict=True), key=lambda p: p[0]
-        ):
-            self._places.append(place)
-            self._keepers.append(keeper)
-        numbers = range(len(keepers))
+            await asyncio.wait([placing], timeout=_PLACEMENT_WARNING_SECONDS)
+        # They are numbered by placement, so after a restart each finds its videos in its cache.
+        placed = zip(placing.result(), actors, strict=True)
+        for placement, actor in sorted(placed, key=lambda pair: pair[0]):
+            self._placements.append(placement)
+            self._actors.append(actor)
+        numbers = range(len(actors))
         try:
             async with asyncio.TaskGroup() as launches:
                 for number in numbers:
                     launches.create_task(self._launch(number))
         except* CannotStart as failures:
             raise failures.exceptions[0] from None
-        self._keeping = [asyncio.create_task(self._keep(number)) for number in numbers]
+        self._monitors = [asyncio.create_task(self._monitor(number)) for number in numbers]
 
     async def stop(self) -> None:
-        for task in self._keeping:
+        for task in self._monitors:
             task.cancel()
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.drain_seconds + _CLOSING_SECONDS):
-                stops = (keeper.stop.remote() for keeper in self._keepers)
+            async with asyncio.timeout(self._settings.drain_seconds + _SHUTDOWN_SECONDS):
+                stops = (actor.stop.remote() for actor in self._actors)
                 await asyncio.gather(*stops, return_exceptions=True)
 
-    async def _place(self, keeper: Any) -> Place:
+    async def _placement_of(self, actor: Any) -> Placement:
         try:
-            place: Place = await keeper.place.options(max_task_retries=-1).remote()
+            placement: Placement = await actor.placement.options(max_task_retries=-1).remote()
         except self._ray_error as error:
             cause = str(error).strip().splitlines()[-1]
             raise CannotStart(f"Ray cannot run telecine on one of its hosts: {cause}") from error
-        return place
+        return placement
 
     async def _launch(self, number: int) -> None:
-        place = self._places[number]
-        neighbours = [n for n, other in enumerate(self._places) if other.node == place.node]
-        is_local, hosts = place.host == self._own_host, (self._listen.host, self._page.host)
-        if not is_local:
-            hosts = (f"[{place.host}]" if ":" in place.host else place.host,) * 2
-            self._access.check_listening(f"replica {number} on", place.host)
-        port = (first := self._fleet.first_port) and first + 2 * number
-        settings = replace(
-            self._settings,
-            listen=f"{hosts[0]}:{port or 0}",
-            metrics=f"{hosts[1]}:{port + 1 if port else 0}",
-            token_file=None,
-            replicas_on_host=len(neighbours),
-        )
-        launch = Launch(
-            settings=settings,
-            token=self._access.token,
-            folder=str(Path.cwd()),
-            place_on_host=neighbours.index(number),
-            gpus_on_host=[next(iter(self._places[n].gpus), None) for n in neighbours],
-        )
+        """Starts a replica's server, and lists it once it is ready."""
+        placement = self._placements[number]
+        is_local = placement.host == self._own_host
+        if is_local:
+            grpc_host, metrics_host = self._listen.host, self._metrics_page.host
+        else:
+            self._access.check_listening(f"replica {number} on", placement.host)
+            is_ipv6 = ":" in placement.host
+            grpc_host = metrics_host = f"[{placement.host}]" if is_ipv6 else placement.host
+        spec = self._launch_spec(number, grpc_host, metrics_host)
         try:
-            outcome: Outcome = await self._keepers[number].start.remote(launch)
+            result: LaunchResult = await self._actors[number].start.remote(spec)
         except self._ray_error:
-            outcome = Outcome(error="Ray lost it")
-        if outcome.error:
-            raise CannotStart(f"replica {number} on {place.host} cannot start: {outcome.error}")
-        self._directory.describe(Parse(outcome.info, pb.GetServerInfoResponse()))
-        grpc = self._listen._replace(host=hosts[0], port=outcome.grpc_port)
-        page = metrics_address(hosts[1], outcome.metrics_port, self._access)
-        self._list(number, Listing(grpc, page, is_local))
-        device = f"GPU {','.join(place.gpus)}" if place.gpus else "the CPU"
+            result = LaunchResult(error="Ray lost it")
+        if result.error:
+            raise CannotStart(f"replica {number} on {placement.host} cannot start: {result.error}")
+        self._discovery.add_info(Parse(result.info, pb.GetServerInfoResponse()))
+        grpc = self._listen._replace(host=grpc_host, port=result.grpc_port)
+        metrics_page = metrics_address(metrics_host, result.metrics_port, self._access)
+        self._publish(number, ReplicaAddresses(grpc, metrics_page, is_local))
+        device = f"GPU {','.join(placement.gpus)}" if placement.gpus else "the CPU"
         log.info("replica %d is ready at %s, on %s", number, grpc, device)
 
-    async def _keep(self, number: int) -> None:
-        """Ray restarts a dead keeper, on another host if its own has gone."""
-        keeper = self._keepers[number]
+    def _launch_spec(self, number: int, grpc_host: str, metrics_host: str) -> LaunchSpec:
+        node = self._placements[number].node
+        on_host = [n for n, other in enumerate(self._placements) if other.node == node]
+        grpc_port = metrics_port = 0
+        if self._first_port:
+            grpc_port = self._first_port + 2 * number
+            metrics_port = grpc_port + 1
+        settings = replace(
+            self._settings,
+            listen=f"{grpc_host}:{grpc_port}",
+            metrics=f"{metrics_host}:{metrics_port}",
+            token_file=None,
+            replicas_on_host=len(on_host),
+        )
+        return LaunchSpec(
+            settings=settings,
+            token=self._access.token,
+            working_directory=str(Path.cwd()),
+            index_on_host=on_host.index(number),
+            gpus_on_host=[next(iter(self._placements[n].gpus), None) for n in on_host],
+        )
+
+    async def _monitor(self, number: int) -> None:
+        """Restarts a replica's server whenever it exits.
+
+        Ray itself restarts a dead actor, on another host if its own has gone.
+        """
+        actor = self._actors[number]
         while True:
             with suppress(self._ray_error):
-                await keeper.wait.remote()
+                await actor.wait.remote()
             log.warning("replica %d has died, and is started again", number)
-            self._list(number, None)
+            self._publish(number, None)
             metrics.REPLICA_RESTARTS.inc()
-            pause = 1
-            while not self._directory.listings[number]:
+            backoff = 1
+            while not self._discovery.replicas[number]:
                 try:
-                    self._places[number] = await self._place(keeper)
+                    self._placements[number] = await self._placement_of(actor)
                     await self._launch(number)
                 except CannotStart as error:
-                    log.warning("%s. It is tried again in %d s", error, pause)
-                    await asyncio.sleep(pause)
-                    pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+                    log.warning("%s. It is tried again in %d s", error, backoff)
+                    await asyncio.sleep(backoff)
+                    backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
-    def _list(self, number: int, listing: Listing | None) -> None:
-        self._directory.listings[number] = listing
-        metrics.REPLICAS_READY.set(sum(map(bool, self._directory.listings)))
+    def _publish(self, number: int, addresses: ReplicaAddresses | None) -> None:
+        self._discovery.replicas[number] = addresses
+        metrics.REPLICAS_READY.set(sum(map(bool, self._discovery.replicas)))
