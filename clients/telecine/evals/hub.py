@@ -8,14 +8,14 @@ from telecine.errors import TelecineError, first_line
 
 
 def is_hub_name(data: Path) -> bool:
-    """Whether it reads as owner/name, and is not a mistyped file in a folder that exists."""
-    fits = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data.as_posix())
+    """Whether a path has the form owner/name, and is not just a mistyped local file."""
+    has_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", data.as_posix())
     is_table = data.suffix.lower() in (".csv", ".tsv", ".json", ".jsonl", ".parquet")
-    return bool(fits) and not is_table and not data.parent.exists()
+    return bool(has_form) and not is_table and not data.parent.exists()
 
 
 def fetch(name: Path, patterns: Sequence[str], revision: str | None = None) -> Path:
-    """The folder that now holds the matching files. Its name is the data set's revision."""
+    """Downloads the matching files. Returns their folder, whose name is the revision."""
     from huggingface_hub import snapshot_download
 
     try:

@@ -15,11 +15,11 @@ from telecine.evals.progress import ProgressBar
 from telecine.evals.store import Record, RunFolder, RunStopped
 from telecine.types import Query
 
-_KEPT_PROMPT_CHARACTERS = 2000
+_MAX_PROMPT_CHARACTERS = 2000
 
 
 def interleave(groups: Sequence[Group]) -> list[Group]:
-    """Largest and smallest by turns.
+    """Orders the groups so that the smallest and the largest alternate.
 
     The model then has short videos to work on while long ones upload and decode, and the run does
     not end waiting on one long video.
@@ -29,11 +29,13 @@ def interleave(groups: Sequence[Group]) -> list[Group]:
 
 
 def unanswered(groups: Sequence[Group], folder: RunFolder) -> list[Group]:
-    return [
-        replace(group, items=items)
-        for group in groups
-        if (items := [item for item in group.items if not folder.answer(item.id)])
-    ]
+    """Returns the groups that have unanswered items, each with only those items."""
+    remaining = []
+    for group in groups:
+        items = [item for item in group.items if not folder.answer(item.id)]
+        if items:
+            remaining.append(replace(group, items=items))
+    return remaining
 
 
 async def run(
@@ -43,16 +45,19 @@ async def run(
     groups_at_once: int,
     label: str = "questions",
 ) -> None:
-    """Record a result for every item that the folder has no answer to."""
-    if not (waiting := interleave(unanswered(groups, folder))):
+    """Records a result for every item that the folder has no answer to."""
+    waiting = interleave(unanswered(groups, folder))
+    if not waiting:
         return
+    recorded: set[str] = set()  # A group that moves to another replica skips these items.
 
     async def ask(replica: str, model: Model, group: Group, item: Item) -> None:
-        asked, prompt, outcome, failure = time.perf_counter(), "", None, None
+        started = time.perf_counter()
+        prompt, answer, failure = "", None, None
         try:
             query = await item.make_query(model)
             prompt = _prompt_text(query)
-            outcome = await batch_of(model)(query)
+            answer = await batch_of(model)(query)
         except RunStopped:
             raise
         except TelecineError as error:
@@ -62,11 +67,11 @@ async def run(
         record = Record(
             id=item.id,
             group=group.id,
-            answer=outcome,
+            answer=answer,
             error=failure,
-            latency_seconds=time.perf_counter() - asked,
-            sitting=clock.number,
-            elapsed_seconds=clock.elapsed,
+            latency_seconds=time.perf_counter() - started,
+            sitting=timer.number,
+            elapsed_seconds=timer.elapsed,
             prompt=prompt,
             replica=replica if router.replicas.has_several else "",
         )
@@ -74,25 +79,25 @@ async def run(
         recorded.add(item.id)
         progress.advance()
 
-    async def ask_all(group: Group, replica: str, model: Model) -> None:
+    async def ask_group(group: Group, replica: str, model: Model) -> None:
         with first_error():
             async with asyncio.TaskGroup() as questions:
                 for item in group.items:
                     if item.id not in recorded:
                         questions.create_task(ask(replica, model, group, item))
 
-    recorded: set[str] = set()
     total = sum(len(group.items) for group in groups)
     done = total - sum(len(group.items) for group in waiting)
     with ProgressBar(done, total, label) as progress, router.batches() as batch_of:
-        async with AttemptTimer(folder, router.replicas, groups_at_once) as clock:
+        async with AttemptTimer(folder, router.replicas, groups_at_once) as timer:
             try:
-                await router.run(waiting, ask_all, groups_at_once)
+                await router.run(waiting, ask_group, groups_at_once)
             except RequestError as error:
                 raise RunStopped(f"{error}. Run the same command again to resume") from error
 
 
 def _prompt_text(query: Query) -> str:
+    """Returns the prompt as a record keeps it: without its media, and with a long middle cut."""
     text = "\n\n".join(
         "\n".join(
             part if isinstance(part, str) else f"[{type(part).__name__.lower()}]"
@@ -100,7 +105,8 @@ def _prompt_text(query: Query) -> str:
         )
         for message in query.messages
     )
-    if (over := len(text) - _KEPT_PROMPT_CHARACTERS) <= 0:
+    excess = len(text) - _MAX_PROMPT_CHARACTERS
+    if excess <= 0:
         return text
-    half = _KEPT_PROMPT_CHARACTERS // 2
-    return f"{text[:half]}\n[{over} characters are not shown]\n{text[-half:]}"
+    half = _MAX_PROMPT_CHARACTERS // 2
+    return f"{text[:half]}\n[{excess} characters are not shown]\n{text[-half:]}"

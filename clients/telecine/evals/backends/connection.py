@@ -20,10 +20,12 @@ from telecine.types import Message, Query, ServerInfo
 
 @dataclass(frozen=True)
 class Connection:
+    """An evaluation's connection to one model, on telecine servers or on endpoints."""
+
     target: Target
     router: Router[Model]
     info: ServerInfo
-    held: AsyncExitStack  # For whatever else should stay open as long as this does.
+    exit_stack: AsyncExitStack  # For other resources that should close with the connection.
 
     @property
     def is_endpoint(self) -> bool:
@@ -31,7 +33,7 @@ class Connection:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """All about the model that decides its answers."""
+        """The facts about the model that decide its answers. A run resumes only if they match."""
         return {
             "model_digest": self.info.model_digest,
             "dtype": self.info.dtype,
@@ -39,7 +41,7 @@ class Connection:
             "server_options": self.info.options,
         }
 
-    async def _refuses(self, thinking: bool) -> bool:
+    async def _rejects(self, thinking: bool) -> bool:
         """Whether a telecine server would refuse every question with thinking on, or off."""
         model = next(iter(self.router.replicas.live.values()), None)
         if not isinstance(model, ServerConnection):
@@ -55,7 +57,8 @@ class Connection:
         return False
 
     async def check_thinking(self, thinking: bool) -> None:
-        if await self._refuses(thinking):
+        """Raises if the model cannot answer with thinking on, or off."""
+        if await self._rejects(thinking):
             raise TelecineError(
                 f"{self.info.model} has no thinking mode: leave out --thinking"
                 if thinking
@@ -63,8 +66,8 @@ class Connection:
             )
 
     async def check_plain_answers(self, option: str) -> None:
-        """For a judge or a captioner, which is always asked with thinking off."""
-        if await self._refuses(thinking=False):
+        """Raises if a judge or a captioner, which is asked with thinking off, always thinks."""
+        if await self._rejects(thinking=False):
             raise TelecineError(
                 f"{self.info.model} always thinks first: name another model with {option}"
             )
@@ -80,9 +83,9 @@ class Connection:
 
 @asynccontextmanager
 async def connect(target: Target) -> AsyncIterator[Connection]:
-    if not all(map(is_url, target.addresses)) and (
-        target.model or target.key_env or target.requests_per_minute or target.extra_body
-    ):
+    """Connects to all the target's addresses, and checks that they serve the same model."""
+    url_options = target.model, target.key_env, target.requests_per_minute, target.extra_body
+    if any(url_options) and not all(map(is_url, target.addresses)):
         raise TelecineError(
             "a model's name, key, rate limit and extra body are for OpenAI-compatible URLs, "
             f"such as http://HOST:PORT/v1, and {target.addresses[0]} is not one"

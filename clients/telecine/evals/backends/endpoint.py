@@ -9,24 +9,25 @@ from dataclasses import replace
 from json import dumps
 from typing import Any
 
+import httpx2
 import openai
-from pydantic import ValidationError
+from openai.types.chat import ChatCompletionMessageParam
 
 from telecine._transport.replicas import Answerer
 from telecine.errors import RequestError, TelecineError
 from telecine.evals.backends import chat
-from telecine.evals.backends.credentials import OPENAI_HOST, find_key, host_of
+from telecine.evals.backends.api_keys import OPENAI_HOST, find_key, host_of
 from telecine.evals.backends.local_frames import LocalFrames
 from telecine.evals.backends.model import Target
-from telecine.evals.backends.pacing import Pacing
+from telecine.evals.backends.rate_limiter import RateLimiter
 from telecine.evals.files import abbreviate
-from telecine.evals.images import data_url, for_endpoint
+from telecine.evals.images import for_endpoint
 from telecine.evals.store import RunStopped
 from telecine.types import Answer, FramePlan, Image, MediaReceipt, Query, ServerInfo, Source, Video
 
 _RETRIES = 8
-_TEMPLATE_SERVERS = ("vllm", "sglang")  # As each calls itself in its list of models.
-_MESSAGE_CHARACTERS = 300
+_VLLM_LIKE_OWNERS = ("vllm", "sglang")  # The `owned_by` in their lists of models.
+_MAX_ERROR_CHARACTERS = 300
 
 
 @asynccontextmanager
@@ -37,17 +38,20 @@ async def open_endpoint(url: str, target: Target) -> AsyncIterator["Endpoint"]:
 
 
 class Endpoint:
+    """Answers queries through one OpenAI-compatible URL, in place of a ServerConnection."""
+
     def __init__(self, url: str, target: Target) -> None:
         self._key_option = f"--{target.option_prefix}key-env"
         self._host = host_of(url, self._key_option)
         self._key = find_key(url, target.key_env, self._key_option)
-        self.address, self._target = url.rstrip("/").removesuffix("/chat/completions"), target
+        self.address = url.rstrip("/").removesuffix("/chat/completions")
+        self._target = target
         self._frames = LocalFrames(target.at_once)
-        self._turns = asyncio.Semaphore(target.at_once)
-        pacing = Pacing(target.requests_per_minute)
+        self._slots = asyncio.Semaphore(target.at_once)
+        limiter = RateLimiter(target.requests_per_minute)
         hooks: dict[str, list[Any]] = {
-            "request": [self._drop_openai_headers, pacing.before],
-            "response": [pacing.after],
+            "request": [self._drop_openai_headers, limiter.on_request],
+            "response": [limiter.on_response],
         }
         self._api = openai.AsyncOpenAI(
             base_url=self.address,
@@ -56,8 +60,8 @@ class Endpoint:
             http_client=openai.DefaultAsyncHttpxClient(event_hooks=hooks),
         )
 
-    async def _drop_openai_headers(self, request: Any) -> None:
-        """The library takes these from the environment, where they are meant for OpenAI."""
+    async def _drop_openai_headers(self, request: httpx2.Request) -> None:
+        """Keeps from other hosts the headers that the library reads from OpenAI's variables."""
         if self._host != OPENAI_HOST:
             custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
             for line in "OpenAI-Organization", "OpenAI-Project", "Authorization", *custom:
@@ -70,26 +74,39 @@ class Endpoint:
         await self._api.close()
 
     async def identify(self) -> None:
-        listed, option = await self._list_models(), f"--{self._target.option_prefix}model"
-        if not (name := self._target.model):
+        """Picks the model, and describes it from the endpoint's list of models."""
+        listed = await self._list_models()
+        name = self._target.model
+        if not name:
             if len(listed) != 1:
                 offer = f"serves {abbreviate(list(listed))}" if listed else "lists no models"
+                option = f"--{self._target.option_prefix}model"
                 raise TelecineError(f"{self.address} {offer}: name one with {option}")
             [name] = listed
         entry = listed.get(name, {})
-        self._takes_template = entry.get("owned_by") in _TEMPLATE_SERVERS
+        self._is_vllm_like = entry.get("owned_by") in _VLLM_LIKE_OWNERS
         options = {"host": self._host, "model": name}
         if root := entry.get("root"):  # What vLLM loaded, whatever name it serves it by.
             options["weights"] = str(root)
-        if not self._takes_template:
+        if not self._is_vllm_like:
             options["thinking"] = "left to the endpoint"
         if self._target.extra_body:
             options["extra_body"] = dumps(self._target.extra_body, sort_keys=True)
-        engine = f"{entry['owned_by'] if self._takes_template else 'an'} endpoint"
-        self._info = ServerInfo("", name, "", engine, "", "", "", 0, [], options=options)
+        self._info = ServerInfo(
+            version="",
+            model=name,
+            model_digest="",
+            engine=f"{entry['owned_by']} endpoint" if self._is_vllm_like else "an endpoint",
+            device="",
+            dtype="",
+            vision_dtype="",
+            max_model_len=0,
+            decoders=[],
+            options=options,
+        )
 
     async def _list_models(self) -> dict[str, dict[str, Any]]:
-        with self._calling():
+        with self._api_errors():
             try:
                 page = await self._api.with_options(max_retries=2).get("/models", cast_to=object)
             except openai.APIStatusError as error:
@@ -98,7 +115,8 @@ class Endpoint:
                     return {}
                 raise
         entries = page.get("data") if isinstance(page, dict) else page
-        entries = entries if isinstance(entries, list) else []
+        if not isinstance(entries, list):
+            return {}
         return {
             str(each["id"]): each for each in entries if isinstance(each, dict) and "id" in each
         }
@@ -123,79 +141,77 @@ class Endpoint:
 
     async def _answer(self, query: Query) -> Answer:
         started = time.perf_counter()
-        for part in (part for message in query.messages for part in message.parts):
-            if isinstance(part, Video):
-                await self._frames.read(part)
+        for message in query.messages:
+            for part in message.parts:
+                if isinstance(part, Video):
+                    await self._frames.read(part)
         stages = {"decode": time.perf_counter() - started}
-        # A body holds a copy of every frame, so it is made only once its turn has come.
-        async with self._turns:
+        # A body holds a copy of every frame, so it is built only once it has a slot.
+        async with self._slots:
             sent = time.perf_counter()
             messages, media = await self._messages(query)
             body = self._body(query, messages)
-            with self._calling():
+            with self._api_errors():
                 reply = await self._api.post("/chat/completions", body=body, cast_to=object)
         stages["request"] = time.perf_counter() - sent
         try:
-            completion = chat.Completion.model_validate(reply)
-        except ValidationError as error:
-            message = f"the endpoint's reply is no chat completion: {self._shown(reply)}"
-            raise RequestError("UNKNOWN", message) from error
-        if completion.model and completion.model != self._info.model:
-            self._info = replace(self._info, model_revision=completion.model)
-        return chat.to_answer(completion, query.choices, media, stages)
+            answer, model = chat.decode_completion(reply, query.choices, media, stages)
+        except ValueError as error:
+            problem = f"the endpoint's reply is no chat completion: {self._redact(reply)}"
+            raise RequestError("UNKNOWN", problem) from error
+        if model and model != self._info.model:
+            self._info = replace(self._info, model_revision=model)
+        return answer
 
-    def _body(self, query: Query, messages: list[dict[str, Any]]) -> dict[str, Any]:
+    def _body(self, query: Query, messages: list[ChatCompletionMessageParam]) -> dict[str, Any]:
+        """Builds the body here, because `--extra-body` can remove a field and `create` cannot."""
         length_field = "max_completion_tokens" if self._host == OPENAI_HOST else "max_tokens"
-        fields = chat.request_fields(query, length_field, self._takes_template)
+        fields = chat.encode_options(query, length_field, self._is_vllm_like)
         fields |= {**self._target.extra_body, "model": self._info.model, "messages": messages}
         return {name: value for name, value in fields.items() if value is not None}
 
-    async def _messages(self, query: Query) -> tuple[list[dict[str, Any]], list[MediaReceipt]]:
+    async def _messages(
+        self, query: Query
+    ) -> tuple[list[ChatCompletionMessageParam], list[MediaReceipt]]:
+        """Returns the query's messages with each video as its frames, and the videos' receipts."""
         messages, media = [], []
         for message in query.messages:
-            content: list[dict[str, Any]] = []
+            parts: list[str | bytes] = []
             for part in message.parts:
                 if isinstance(part, Video):
-                    plan, pictures = await self._frames.read(part)
+                    plan, images = await self._frames.read(part)
+                    parts += images
                     media.append(MediaReceipt("", plan, 0, "", "pyav"))
                 elif isinstance(part, Image):
-                    pictures = [await asyncio.to_thread(for_endpoint, part.source)]
+                    parts.append(await asyncio.to_thread(for_endpoint, part.source))
                 else:
-                    content.append({"type": "text", "text": part})
-                    continue
-                content += [
-                    {"type": "image_url", "image_url": {"url": data_url(each)}} for each in pictures
-                ]
-            # A text-only model's template may take nothing but a string.
-            is_text = len(content) == 1 and content[0]["type"] == "text"
-            messages.append(
-                {"role": message.role, "content": content[0]["text"] if is_text else content}
-            )
+                    parts.append(part)
+            messages.append(chat.encode_message(message.role, parts))
         return messages, media
 
     @contextmanager
-    def _calling(self) -> Iterator[None]:
-        """Stops the run where every question would fail alike."""
+    def _api_errors(self) -> Iterator[None]:
+        """Translates the library's errors. Those that would fail every question stop the run."""
         try:
             yield
         except openai.APIStatusError as error:
             body, status = error.body, error.status_code
             detail = body.get("message", body) if isinstance(body, dict) else body
-            message = f"{self.address} answered {status}: {self._shown(detail)}"
+            message = f"{self.address} answered {status}: {self._redact(detail)}"
             if status in (401, 403):
                 hint = f"{self._key_option} names the environment variable that holds the key"
                 raise RunStopped(f"{message} ({hint})") from None
             if status == 404:
                 raise RunStopped(f"{message} (check the model, and any /v1 in the URL)") from None
-            stops = status in (429, 502, 503)
-            raise RequestError("UNAVAILABLE" if stops else "UNKNOWN", message) from None
+            code = "UNAVAILABLE" if status in (429, 502, 503) else "UNKNOWN"
+            raise RequestError(code, message) from None
         except openai.APIConnectionError as error:
-            cause = self._shown(str(error.__cause__ or "") or error)
+            cause = self._redact(str(error.__cause__ or "") or error)
             raise RequestError("UNAVAILABLE", f"{self.address} is unavailable: {cause}") from None
         except ValueError as error:
             raise RequestError("UNKNOWN", f"the endpoint's reply is not JSON: {error}") from None
 
-    def _shown(self, detail: object) -> str:
-        """An error may quote the key, and errors are written to the run."""
+    def _redact(self, detail: object) -> str:
+        """Shortens an error and removes the key from it, since errors are written to the run."""
         text = str(detail).replace(self._key, "[key]") if self._key else str(detail)
-        return text[:_MESSAGE_CHARACTERS]
+        return text[:_MAX_ERROR_CHARACTERS]

@@ -28,7 +28,7 @@ class Target:
     key_env: str | None = None
     requests_per_minute: float | None = None
     extra_body: Mapping[str, Any] = field(default_factory=dict)
-    option_prefix: str = ""  # As in --judge-model, for naming the right option in a message.
+    option_prefix: str = ""  # Such as "judge-", so that a message can name --judge-model.
     reconnect_seconds: float = 0
 
 

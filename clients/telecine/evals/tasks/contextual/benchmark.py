@@ -76,7 +76,7 @@ class ConTextual(Benchmark):
         }
 
     async def check(self, connection: Connection) -> None:
-        options, held = self._options, connection.held
+        options, held = self._options, connection.exit_stack
         await connection.check_thinking(options.generation.thinking)
         await self._assessment.prepare(self._items, connection.info.model, held)
         if options.captioner:

@@ -1,29 +1,34 @@
 """Finds each item's image in a folder, or downloads and keeps it."""
 
-import http.client
 import os
-import urllib.error
-import urllib.request
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from telecine.errors import TelecineError
+import httpx2
+
+from telecine.errors import TelecineError, first_line
 from telecine.evals.backends.model import is_url
 from telecine.evals.files import digest, write_bytes
 from telecine.evals.images import opened
 from telecine.evals.progress import ProgressBar
 
-_AT_ONCE, _TIMEOUT_SECONDS, _MAX_BYTES = 8, 20, 64 * 2**20
-_TRIES_FOR_A_HOST = 8  # So that a host that is offline costs one wait, not one for each image.
+_AT_ONCE = 8
+_TIMEOUT_SECONDS = 20
+_MAX_BYTES = 64 * 2**20
+_MAX_REDIRECTS = 10
+_MAX_HOST_FAILURES = 8  # In a row. An offline host then costs one wait, not one for each image.
 
 
 class Images(NamedTuple):
-    found: dict[str, Path]  # By URL.
-    missing: dict[str, str]  # Why, by URL.
+    """By URL, the file of each image that was found, and the reason for each that was not."""
+
+    found: dict[str, Path]
+    missing: dict[str, str]
 
     def of(self, url: str) -> Path:
         if url not in self.found:
@@ -32,10 +37,11 @@ class Images(NamedTuple):
 
 
 def gather(urls: Sequence[str], folder: Path | None, cache: Path) -> Images:
-    """With a folder, nothing is downloaded."""
-    results = (
-        _in_folder(urls, folder) if folder else _downloaded(urls, cache / "contextual-images-v1")
-    )
+    """Finds the images in `folder`. If there is none, downloads them to the cache."""
+    if folder:
+        results = _find_in_folder(urls, folder)
+    else:
+        results = _download_all(urls, cache / "contextual-images-v1")
     pairs = list(zip(urls, results, strict=True))
     return Images(
         {url: result for url, result in pairs if isinstance(result, Path)},
@@ -44,25 +50,27 @@ def gather(urls: Sequence[str], folder: Path | None, cache: Path) -> Images:
 
 
 def _key(location: str) -> tuple[str, ...]:
-    """The last folder and the name. S3 writes a space as "+", and a "+" as "%2B"."""
+    """Returns a path's last folder and its name. S3 writes a space as "+", and a "+" as "%2B"."""
     path = unquote(location).replace("\\", "/").replace("+", " ").casefold()
     return tuple(f"/{path}".split("/")[-2:])
 
 
-def _in_folder(urls: Sequence[str], folder: Path) -> list[Path | str]:
+def _find_in_folder(urls: Sequence[str], folder: Path) -> list[Path | str]:
+    """Returns each URL's file, or the reason that it has none."""
     by_name = defaultdict[str, list[Path]](list)
     for parent, _, names in os.walk(folder.absolute(), followlinks=True):
         for name in sorted(names):
             by_name[_key(name)[1]].append(Path(parent, name))
     keys = [_key(url.partition("?")[0] if is_url(url) else url) for url in urls]
-    uses, folders = Counter(name for _, name in keys), {parent for parent, _ in keys}
+    uses = Counter(name for _, name in keys)
+    item_folders = {parent for parent, _ in keys if parent}
 
     def find(url: str, key: tuple[str, ...]) -> Path | str:
         named = by_name[key[1]]
         matches = [path for path in named if _key(str(path)) == key]
         if not matches and uses[key[1]] == 1:
             # A file in another item's folder is another image of the same name.
-            matches = [path for path in named if _key(str(path))[0] not in folders - {""}]
+            matches = [path for path in named if _key(str(path))[0] not in item_folders]
         if len(matches) > 1:
             matches = [path for path in matches if unquote(url).endswith(f"/{path.name}")]
         if len(matches) == 1:
@@ -72,48 +80,77 @@ def _in_folder(urls: Sequence[str], folder: Path) -> list[Path | str]:
     return [find(url, key) for url, key in zip(urls, keys, strict=True)]
 
 
-def _downloaded(urls: Sequence[str], folder: Path) -> list[Path | str]:
+def _download_all(urls: Sequence[str], folder: Path) -> list[Path | str]:
+    """Returns each URL's file, or the reason that it has none."""
     folder.mkdir(parents=True, exist_ok=True)
-    unanswered = Counter[str]()  # In a row, by host.
+    paths = {url: folder / digest(url)[:32] for url in urls}
+    if all(path.exists() for path in paths.values()):
+        return [paths[url] for url in urls]
+    failures = Counter[str]()  # By host.
 
     def fetch(url: str) -> Path | str:
-        if (path := folder / digest(url)[:32]).exists():
+        path = paths[url]
+        if path.exists():
             return path
         if not is_url(url):
             return "there is no folder of images, and it is not an http(s) URL"
         host = ""
         try:
-            if unanswered[host := urlsplit(url).netloc] >= _TRIES_FOR_A_HOST:
+            host = urlsplit(url).netloc
+            if failures[host] >= _MAX_HOST_FAILURES:
                 return f"{host} does not answer"
-            content = _get(url)
-        except urllib.error.HTTPError as error:
-            return f"{host} answered {error.code}"
-        except (OSError, ValueError, http.client.HTTPException):
-            unanswered[host] += 1
+            content = _download(client, url)
+        except httpx2.HTTPStatusError as error:
+            return f"{host} answered {error.response.status_code}"
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, ValueError):
+            failures[host] += 1
             return f"{host} does not answer"
         except TelecineError as error:
             return str(error)
-        unanswered[host] = 0
+        failures[host] = 0
         write_bytes(path, content)
         return path
 
     results = []
     threads = ThreadPoolExecutor(_AT_ONCE)
-    try:
-        with ProgressBar(0, len(urls), "images") as progress:
+    with _http_client() as client, ProgressBar(0, len(urls), "images") as progress:
+        try:
             for result in threads.map(fetch, urls):
                 results.append(result)
                 progress.advance()
-    finally:
-        threads.shutdown(wait=False, cancel_futures=True)
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)
     return results
 
 
-def _get(url: str) -> bytes:
-    with urllib.request.urlopen(quote(url, "%/:?=&+@,;"), timeout=_TIMEOUT_SECONDS) as reply:
-        content: bytes = reply.read(_MAX_BYTES + 1)
-    if len(content) > _MAX_BYTES:
-        raise TelecineError(f"the download is over {_MAX_BYTES // 2**20} MiB")
-    with opened(content, "the download") as image:
+def _http_client() -> httpx2.Client:
+    try:
+        # Nothing is decompressed, so that the size limit also bounds the memory used.
+        return httpx2.Client(timeout=_TIMEOUT_SECONDS, headers={"Accept-Encoding": "identity"})
+    except (ImportError, ValueError) as error:  # The environment names a proxy that it cannot use.
+        raise TelecineError(f"cannot download images: {first_line(error)}") from error
+
+
+def _download(client: httpx2.Client, url: str) -> bytes:
+    content = bytearray()
+    with closing(_get(client, quote(url, "%/:?=&+@,;"))) as response:
+        for chunk in response.raise_for_status().iter_raw():
+            content += chunk
+            if len(content) > _MAX_BYTES:
+                raise TelecineError(f"the download is over {_MAX_BYTES // 2**20} MiB")
+    downloaded = bytes(content)
+    with opened(downloaded, "the download") as image:
         image.load()
-    return content
+    return downloaded
+
+
+def _get(client: httpx2.Client, url: str) -> httpx2.Response:
+    """Follows redirects itself, because the library would read each one's body with no limit."""
+    response = client.send(client.build_request("GET", url), stream=True)
+    for _ in range(_MAX_REDIRECTS):
+        redirect = response.next_request
+        if redirect is None or not is_url(str(redirect.url)):
+            break
+        response.close()
+        response = client.send(redirect, stream=True)
+    return response

@@ -112,7 +112,7 @@ class VideoMME(Benchmark):
         await connection.check_thinking(options.generation.thinking)
         if options.speech_server:
             listener = AsyncClient(options.speech_server)
-            self._listener = await connection.held.enter_async_context(listener)
+            self._listener = await connection.exit_stack.enter_async_context(listener)
             await listener.info()
         elif connection.is_endpoint and options.transcript:
             raise TelecineError("with an endpoint, name a telecine server by --speech-server")

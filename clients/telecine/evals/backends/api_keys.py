@@ -1,4 +1,4 @@
-"""Which key goes to which endpoint."""
+"""Decides which API key goes to which endpoint."""
 
 import os
 from urllib.parse import urlsplit
@@ -14,7 +14,7 @@ _USUAL_VARIABLES = {
 
 
 def host_of(url: str, option: str) -> str:
-    """Refuses a URL that could carry a secret, without repeating it."""
+    """Returns a URL's host. A URL that could hold a secret is refused, and is not quoted."""
     try:
         parts = urlsplit(url)
         if parts.port == 0 or not parts.hostname:
@@ -30,14 +30,17 @@ def host_of(url: str, option: str) -> str:
 
 
 def find_key(url: str, variable: str | None, option: str) -> str | None:
+    """Returns the key in `variable`, or else in the provider's usual variable, if it has one."""
     host = host_of(url, option)
     usual = _USUAL_VARIABLES.get(host) if urlsplit(url).scheme == "https" else None
-    if not (name := variable or usual):
+    name = variable or usual
+    if not name:
         return None
-    # A name that was given is not repeated, since it may be the key itself.
-    called = f"the environment variable that {option} names" if variable else name
-    if not (key := os.environ.get(name, "").strip()):
-        raise TelecineError(f"{called} is not set")
+    # Errors do not quote `variable`, since the user may have typed the key itself there.
+    subject = f"the environment variable that {option} names" if variable else name
+    key = os.environ.get(name, "").strip()
+    if not key:
+        raise TelecineError(f"{subject} is not set")
     if not (key.isascii() and key.isprintable()):
-        raise TelecineError(f"{called} holds characters that no key has")
+        raise TelecineError(f"{subject} holds characters that no key has")
     return key
