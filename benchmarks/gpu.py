@@ -49,6 +49,7 @@ _TESTS = (
     "tests/gpu/test_families.py",
     "tests/gpu/test_shares.py",
     "tests/gpu/kernels",
+    "tests/integration/media",
     "tests/unit/media",
     "tests/unit/server/models/test_attention.py",
 )

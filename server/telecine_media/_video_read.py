@@ -1,4 +1,4 @@
-"""One reading of a video: its runs spread over the workers, and its frames put back in order."""
+"""Reads one video: spreads its runs over the workers, and puts its frames back in order."""
 
 import asyncio
 import logging
@@ -19,7 +19,7 @@ from telecine_media.workers.scheduler import Job
 
 log = logging.getLogger(__name__)
 
-_WORKERS_PER_BUDGET = 8
+_WORKERS_PER_BUDGET = 8  # The read-ahead budget grows in proportion beyond this many workers.
 
 # A job's frames, and then None or the error that ended it.
 _Frames: TypeAlias = "asyncio.Queue[Frame | Exception | None]"
@@ -29,20 +29,25 @@ _Frames: TypeAlias = "asyncio.Queue[Frame | Exception | None]"
 class DecodePlan:
     """How one video is decoded."""
 
-    decoders: Sequence[str]  # They share its runs, by their pace.
+    decoders: Sequence[str]  # They share its runs, according to their speed.
     planes: bool  # Whether the frames come as planes, and not as RGB.
     colour: str  # Names whatever converts to RGB, since converters round differently.
     fallback: str | None = None  # Gives the same frames, and takes over when another fails.
 
 
-class _Job(NamedTuple):
-    size: int
+class _Batch(NamedTuple):
+    """Runs that are being decoded as one job."""
+
+    size: int  # In wanted frames.
     frames: _Frames
     task: asyncio.Task[None]
 
 
 class VideoRead:
-    """Iterate over it once. It decodes a bounded way ahead, and closing the iterator stops it."""
+    """An async iterable of one video's wanted frames, to be iterated once.
+
+    It decodes a bounded way ahead of its consumer, and closing the iterator stops it.
+    """
 
     def __init__(
         self,
@@ -61,11 +66,11 @@ class VideoRead:
         self._counted = counted
         self._workers = sum(pool.sizes[name] for name in plan.decoders)
         # Queueing no more jobs than the workers can take lets other videos' jobs in between.
-        self._turns = asyncio.Semaphore(self._workers)
+        self._job_slots = asyncio.Semaphore(self._workers)
 
     @property
     def decoder(self) -> str:
-        """Those that ran, such as "nvdec+pyav"."""
+        """The decoders that ran, such as "nvdec+pyav"."""
         return "+".join(sorted(self._ran))
 
     async def __aiter__(self) -> AsyncGenerator[Frame, None]:
@@ -74,19 +79,19 @@ class VideoRead:
         budget = limits.READ_AHEAD_BYTES * max(self._workers / _WORKERS_PER_BUDGET, 1)
         read_ahead = max(int(budget / frame_bytes), 2)
         first = self._decoders[0]
-        batch = 1 if self._pool.gpus[first] else decoder_class(first).runs_per_job
+        per_job = 1 if self._pool.gpus[first] else decoder_class(first).runs_per_job
         waiting = deque(
-            [frame for run in runs[at : at + batch] for frame in run.indices]
-            for at in range(0, len(runs), batch)
+            [frame for run in runs[at : at + per_job] for frame in run.indices]
+            for at in range(0, len(runs), per_job)
         )
-        started, ahead = deque[_Job](), 0
+        started, ahead = deque[_Batch](), 0
         try:
             while waiting or started:
                 while waiting and (not started or ahead + len(waiting[0]) <= read_ahead):
                     indices = waiting.popleft()
                     frames: _Frames = asyncio.Queue(read_ahead + 1)
                     task = asyncio.create_task(self._fill(frames, indices))
-                    started.append(_Job(len(indices), frames, task))
+                    started.append(_Batch(len(indices), frames, task))
                     ahead += len(indices)
                 while (frame := await started[0].frames.get()) is not None:
                     if isinstance(frame, Exception):
@@ -96,9 +101,9 @@ class VideoRead:
             if self._counted:
                 self._pool.observer.on_media_decoded(self.decoder)
         finally:
-            for job in started:
-                job.task.cancel()
-            await asyncio.gather(*(job.task for job in started), return_exceptions=True)
+            for batch in started:
+                batch.task.cancel()
+            await asyncio.gather(*(batch.task for batch in started), return_exceptions=True)
 
     async def _fill(self, frames: _Frames, indices: list[int]) -> None:
         remaining = deque(indices)
@@ -108,7 +113,7 @@ class VideoRead:
             await frames.put(frame)
 
         try:
-            async with self._turns:
+            async with self._job_slots:
                 while remaining:
                     await self._attempt(remaining, receive)
         except Exception as error:
@@ -117,9 +122,9 @@ class VideoRead:
             await frames.put(None)
 
     async def _attempt(self, remaining: deque[int], receive: Receiver) -> None:
-        """Decode the frames, or return with some left if a second attempt can get them."""
+        """Decodes the frames, or returns with some left if a second attempt can get them."""
         runs = self._index.runs(list(remaining))
-        job, fallback = self._job(runs), self._plan.fallback
+        job, fallback = self._describe_job(runs), self._plan.fallback
         message = {
             "job": "decode_runs",
             "path": str(self._path),
@@ -150,7 +155,7 @@ class VideoRead:
             assert job.decoder
             self._pool.observer.on_frames_decoded(job.decoder, result["frames_decoded"], wanted)
 
-    def _job(self, runs: Sequence[Run]) -> Job:
+    def _describe_job(self, runs: Sequence[Run]) -> Job:
         track = self._index.track
         pixels = track.width * track.height
         return Job(

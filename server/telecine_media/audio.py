@@ -1,4 +1,4 @@
-"""The form in which sound passes from a worker to the server: a file of mono samples."""
+"""The format in which audio passes from a worker to the server: a file of mono samples."""
 
 import numpy as np
 

@@ -16,7 +16,7 @@ Rule = Callable[[FrameIndex], list[int]]
 
 @dataclass(frozen=True)
 class FrameSampling:
-    """The fields of the protocol's Video, which documents them."""
+    """A request's options for picking frames. The protocol's `Video` documents each field."""
 
     frame_count: int | None = None
     fps: float | None = None
@@ -29,27 +29,21 @@ class FrameSampling:
     square_pixels: bool = False
 
     def __post_init__(self) -> None:
-        count, end = self.frame_count, math.inf if self.end is None else self.end
-        for holds, complaint in [
-            (
-                count is None or 1 <= count <= MAX_FRAMES,
-                f"frame_count must be from 1 to {MAX_FRAMES}, not {count}",
-            ),
-            (self.fps is None or 0 < self.fps < math.inf, f"fps must be above 0, not {self.fps}"),
-            (self.max_pixels is None or self.max_pixels > 0, "max_pixels must be at least 1"),
-            (0 <= self.start < end, "start must be at least 0, and before end"),
-            (len(self.times) <= MAX_FRAMES, f"there may be at most {MAX_FRAMES} times"),
-            (
-                not (self.times and (count or self.fps)),
-                "times cannot go with a frame count or fps",
-            ),
-            (
-                not self.segment_middles or (count and not self.fps),
-                "segment_middles needs a frame count, and no fps",
-            ),
-        ]:
-            if not holds:
-                raise InvalidRequest(complaint)
+        count = self.frame_count
+        if count is not None and not 1 <= count <= MAX_FRAMES:
+            raise InvalidRequest(f"frame_count must be from 1 to {MAX_FRAMES}, not {count}")
+        if self.fps is not None and not 0 < self.fps < math.inf:
+            raise InvalidRequest(f"fps must be above 0, not {self.fps}")
+        if self.max_pixels is not None and self.max_pixels <= 0:
+            raise InvalidRequest("max_pixels must be at least 1")
+        if not 0 <= self.start < (math.inf if self.end is None else self.end):
+            raise InvalidRequest("start must be at least 0, and before end")
+        if len(self.times) > MAX_FRAMES:
+            raise InvalidRequest(f"there may be at most {MAX_FRAMES} times")
+        if self.times and (count or self.fps):
+            raise InvalidRequest("times cannot go with a frame count or fps")
+        if self.segment_middles and (self.fps or not count):
+            raise InvalidRequest("segment_middles needs a frame count, and no fps")
 
     def pick(self, index: FrameIndex, default: Rule | None = None) -> list[int]:
         """Returns ascending, distinct frames. Each rule sees only the span from start to end.
@@ -63,17 +57,18 @@ class FrameSampling:
                 f"no frame lies from start to end: the video lasts {index.duration:.3f} s"
             )
         end_pts = int(index.pts[stop]) if stop < index.frame_count else index.track.end_pts
-        stretch = FrameIndex(
+        span = FrameIndex(
             replace(index.track, end_pts=end_pts), index.pts[first:stop], index.keyframes
         )
         if self.times:
             frames = self._at_times(index)
         else:
-            frames = [first + frame for frame in self._by_rule(stretch, default)]
+            frames = [first + frame for frame in self._by_rule(span, default)]
         if self.snap_to_keyframes:
-            keyframes = first + np.flatnonzero(np.isin(stretch.pts, index.keyframes))
+            keyframes = first + np.flatnonzero(np.isin(span.pts, index.keyframes))
             frames = _nearest(keyframes, frames) if len(keyframes) else frames
-        if len(frames := sorted(set(frames))) > MAX_FRAMES:
+        frames = sorted(set(frames))
+        if len(frames) > MAX_FRAMES:
             raise InvalidRequest(f"that is {len(frames)} frames; the limit is {MAX_FRAMES}")
         return frames
 
@@ -112,7 +107,8 @@ class FrameSampling:
             width = max(round(width * Fraction(*track.pixel_aspect)), 1)
             if width > MAX_SIDE:
                 raise OverLimit(f"square pixels would make frames {width} wide, over {MAX_SIDE}")
-        if (budget := self.max_pixels) and height * width > budget:
+        budget = self.max_pixels
+        if budget and height * width > budget:
             shrink = math.sqrt(budget / (height * width))
             height = min(max(int(height * shrink), 1), budget)
             width = max(min(int(width * shrink), budget // height), 1)

@@ -1,12 +1,14 @@
-"""Reads a still image as transformers does: upright by its EXIF tag, in RGB."""
+"""Reads a still image as transformers does: upright by its EXIF tag, in RGB.
 
+The bare client uses this module, so it imports neither NumPy nor PyAV.
+"""
+
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 from telecine_media.errors import InvalidRequest, OverLimit
@@ -17,11 +19,16 @@ _SIDEWAYS_ORIENTATIONS = (5, 6, 7, 8)
 
 
 @contextmanager
-def _open(path: str) -> Iterator[Image.Image]:
+def open_image(source: str | bytes, limit_pixels: bool = True) -> Iterator[Image.Image]:
+    """Opens a path or a file's contents. Pillow's errors in the block become errors for the user.
+
+    Without `limit_pixels`, only Pillow's own, larger limit on the size applies.
+    """
     try:
         # Given a path, Pillow maps a raw grey TIFF at its upright size, and scrambles it.
-        with Path(path).open("rb") as file, Image.open(file, formats=_FORMATS) as image:
-            if image.width * image.height > MAX_PIXELS:
+        file = io.BytesIO(source) if isinstance(source, bytes) else Path(source).open("rb")  # noqa: SIM115
+        with file, Image.open(file, formats=_FORMATS) as image:
+            if limit_pixels and image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             yield image
     except Image.DecompressionBombError as error:
@@ -32,12 +39,28 @@ def _open(path: str) -> Iterator[Image.Image]:
         raise InvalidRequest(f"the image is damaged: {error}") from error
 
 
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Decodes an open image, which it may change in place."""
+    ImageOps.exif_transpose(image, in_place=True)
+    if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white.
+        high_bytes = "L;16B" if image.mode == "I;16B" else "L;16"
+        image = Image.frombytes("L", image.size, image.tobytes(), "raw", high_bytes)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def read_image(path: str) -> Image.Image:
+    with open_image(path) as image:
+        return upright_rgb(image)
+
+
 def image_size(path: str) -> tuple[int, int]:
-    """The upright width and height."""
-    with _open(path) as image:
-        # A PNG's own method decodes the picture, to see whether an EXIF tag follows it.
-        is_all_known = image.format == "PNG" and not _anything_follows_pixels(path)
-        exif = Image.Image.getexif(image) if is_all_known else image.getexif()
+    """Returns the upright width and height, if possible without decoding the image."""
+    with open_image(path) as image:
+        if image.format == "PNG" and not _anything_follows_pixels(path):
+            # A PNG's own method would decode the pixels, to see whether an EXIF tag follows them.
+            exif = Image.Image.getexif(image)
+        else:
+            exif = image.getexif()
         sideways = exif.get(ExifTags.Base.Orientation) in _SIDEWAYS_ORIENTATIONS
         # Pillow reports a TIFF's size as already upright.
         return image.size[::-1] if sideways and image.format != "TIFF" else image.size
@@ -46,18 +69,10 @@ def image_size(path: str) -> tuple[int, int]:
 def _anything_follows_pixels(png: str) -> bool:
     with Path(png).open("rb") as file:
         file.seek(8)
-        have_begun = False
+        in_pixels = False
         while (header := file.read(8)) and (kind := header[4:]) != b"IEND":
-            if have_begun and kind != b"IDAT":
+            if in_pixels and kind != b"IDAT":
                 return True
-            have_begun = kind == b"IDAT"
+            in_pixels = kind == b"IDAT"
             file.seek(int.from_bytes(header[:4]) + 4, os.SEEK_CUR)  # With its checksum.
     return False
-
-
-def read_image(path: str) -> NDArray[np.uint8]:
-    with _open(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode.startswith("I;16"):  # Pillow would clip 16-bit grey to white.
-            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        return np.asarray(image if image.mode == "RGB" else image.convert("RGB"))

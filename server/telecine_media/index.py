@@ -55,6 +55,8 @@ class Run:
 
 @dataclass(frozen=True)
 class FrameIndex:
+    """A video's track, the time of each frame, and its keyframes."""
+
     track: Track
     pts: NDArray[np.int64]  # Of every frame that is shown, in presentation order.
     keyframes: NDArray[np.int64]  # Their pts, ascending. An edit list may hide the first.
@@ -85,7 +87,7 @@ class FrameIndex:
         return int(np.searchsorted(self.pts, self._pts_at(seconds), side="left"))
 
     def frame_at(self, seconds: float) -> int:
-        """The frame that is showing then."""
+        """The index of the frame that is on screen at this time."""
         return int(np.searchsorted(self.pts, self._pts_at(seconds), side="right")) - 1
 
     def _pts_at(self, seconds: float) -> float:
@@ -93,7 +95,7 @@ class FrameIndex:
         return int(self.pts[0]) + round(seconds / self.seconds_per_tick, 3)
 
     def spread_evenly(self, count: int) -> list[int]:
-        """`count` frames from the first to the last, or all of them if there are fewer."""
+        """Picks `count` frames from the first to the last, or all of them if there are fewer."""
         count = min(count, self.frame_count)
         return [step * (self.frame_count - 1) // max(count - 1, 1) for step in range(count)]
 
@@ -103,7 +105,7 @@ class FrameIndex:
         return run.indices[-1] - first + 1
 
     def runs(self, indices: Sequence[int]) -> list[Run]:
-        """Group ascending, distinct frames by the keyframe that their decoding starts from.
+        """Groups ascending, distinct frames by the keyframe that their decoding starts from.
 
         Going by presentation time sends an open GOP's leading frames, which are stored after a
         keyframe but shown before it, to the earlier keyframe that they depend on.

@@ -53,13 +53,13 @@ class MediaReader:
 
     def plan_decode(self, track: Track) -> DecodePlan:
         """Chooses the decoders for a track, and the form that its frames will take."""
-        refusals = {
-            name: decoder_class(name).refusal(track, self.pool.gpus[name])
+        reasons = {
+            name: decoder_class(name).why_unsupported(track, self.pool.gpus[name])
             for name in self.video_decoders
         }
-        names = [name for name, refusal in refusals.items() if not refusal]
+        names = [name for name, reason in reasons.items() if not reason]
         if not names:
-            raise InvalidRequest("; ".join(f"{name} {why}" for name, why in refusals.items()))
+            raise InvalidRequest("; ".join(f"{name} {why}" for name, why in reasons.items()))
         # Two decoders share a video only if it has runs, and if neither would hide damage in one.
         if not track.seekable or decoder_class(names[0]).conceals_damage(track):
             names = names[-1:]

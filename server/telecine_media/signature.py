@@ -1,10 +1,12 @@
-"""What tells one version of a file from the next without reading it."""
+"""Detects that a file has changed, without reading it."""
 
 from pathlib import Path
 from typing import NamedTuple
 
 
 class Signature(NamedTuple):
+    """The parts of a file's `stat` that change when it is rewritten or replaced."""
+
     inode: int
     size: int
     modified_ns: int

@@ -1,4 +1,4 @@
-"""Still images, as the client itself needs them."""
+"""Reads still images in the client: for endpoints, OCR and previews."""
 
 import base64
 import io
@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from telecine.errors import TelecineError
 from telecine.types import MediaId, ServerPath, Source
+from telecine_media.errors import UserFacingError
+from telecine_media.image import open_image, upright_rgb
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")  # Those that the server reads.
 _PNG_SIGNATURE = b"\x89PNG"
 
 
@@ -23,10 +24,11 @@ def local_file(source: Source) -> Path | zipfile.Path:
 
 @contextmanager
 def opened(content: bytes, name: object) -> Iterator[Image.Image]:
+    """Opens an image file's contents. A failure to read it is reported under `name`."""
     try:
-        with Image.open(io.BytesIO(content), formats=_FORMATS) as image:
+        with open_image(content, limit_pixels=False) as image:
             yield image
-    except (OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+    except UserFacingError as error:
         raise TelecineError(f"{name} is not a readable image") from error
 
 
@@ -37,30 +39,37 @@ def _content(source: Source) -> bytes:
         raise TelecineError(f"cannot read {source}: {error.strerror}") from error
 
 
-def upright(source: Source, least_side: int | None = None) -> Image.Image:
-    """With `least_side`, a JPEG is decoded at a fraction of its size whose longer side has that."""
+def upright(source: Source, min_side: int | None = None) -> Image.Image:
+    """Returns the image in upright RGB, as the server would read it.
+
+    With `min_side`, a JPEG is decoded at the smallest scale whose longer side is at least that.
+    """
     with opened(_content(source), source) as image:
-        if least_side:
-            width, height = (max(side * least_side // max(image.size), 1) for side in image.size)
+        if min_side:
+            width, height = (max(side * min_side // max(image.size), 1) for side in image.size)
             image.draft("RGB", (width, height))
-        return ImageOps.exif_transpose(image).convert("RGB")
+        return upright_rgb(image)
 
 
 def for_endpoint(source: Source) -> bytes:
-    """The file itself where every endpoint would read it alike, or else its pixels as a PNG."""
-    with opened(content := _content(source), source) as image:
+    """Returns the file itself if every endpoint would read it alike, or else a PNG of it."""
+    content = _content(source)
+    with opened(content, source) as image:
         is_upright = image.getexif().get(ExifTags.Base.Orientation, 1) == 1
         if image.format in ("JPEG", "PNG") and image.mode == "RGB" and is_upright:
             return content
-    upright(source).save(encoded := io.BytesIO(), "PNG")
-    return encoded.getvalue()
+        png = io.BytesIO()
+        upright_rgb(image).save(png, "PNG")
+    return png.getvalue()
 
 
 def thumbnail(source: Source, max_side: int) -> bytes:
-    picture = upright(source, max_side)
-    picture.thumbnail((max_side, max_side))
-    picture.save(encoded := io.BytesIO(), "JPEG", quality=75, optimize=True)
-    return encoded.getvalue()
+    """Returns the image as a small JPEG."""
+    image = upright(source, max_side)
+    image.thumbnail((max_side, max_side))
+    jpeg = io.BytesIO()
+    image.save(jpeg, "JPEG", quality=75, optimize=True)
+    return jpeg.getvalue()
 
 
 def data_url(content: bytes) -> str:

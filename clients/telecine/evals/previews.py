@@ -1,4 +1,4 @@
-"""Small pictures of what the model saw, kept in the run so that its report needs nothing else."""
+"""Thumbnails of what the model saw, kept in the run so that its report needs nothing else."""
 
 import asyncio
 import sys
@@ -22,7 +22,9 @@ _AT_ONCE = 2
 
 
 class Preview(BaseModel):
-    pictures: list[str]  # Data URLs.
+    """The thumbnails of one video or image, as a run folder stores them."""
+
+    pictures: list[str]  # Data URLs. The name is part of the stored format.
     timestamps: list[float] = []
     frames_seen: int = 0
 
@@ -39,7 +41,7 @@ def _path(run: Run, group_id: str) -> Path:
 async def save_previews(
     router: Router[Model], groups: Sequence[Group], run: Run, frames: int
 ) -> None:
-    """For after the questions, so that it takes nothing from their throughput."""
+    """Saves the previews that the run lacks. It follows the questions, so as not to slow them."""
     # Latest first, since a server that has dropped uploads still has those.
     order = {record.group: n for n, record in enumerate(run.history) if record.answer}
     wanted = (g for g in groups if g.shown and g.id in order and not _path(run, g.id).exists())
@@ -47,7 +49,7 @@ async def save_previews(
     if not (frames and waiting):
         return
     (run.path / "previews").mkdir(exist_ok=True)
-    faults = []
+    errors = []
 
     async def save(group: Group, replica: str, model: Model) -> None:
         try:
@@ -56,23 +58,23 @@ async def save_previews(
         except TelecineError as error:
             if isinstance(error, RequestError) and error.ends_run:
                 raise
-            faults.append(error)
+            errors.append(error)
         progress.advance()
 
     with ProgressBar(0, len(waiting), "previews") as progress:
         try:
             await router.run(waiting, save, _AT_ONCE, work_stealing=False)
         except RequestError as error:
-            faults.append(error)
-    if faults:
-        print(f"The report will lack some pictures: {faults[0]}", file=sys.stderr)
+            errors.append(error)
+    if errors:
+        print(f"The report will lack some pictures: {errors[0]}", file=sys.stderr)
 
 
 async def _make(model: Model, group: Group, run: Run, record: int, frames: int) -> Preview:
     assert group.shown
     if isinstance(group.shown, Image):
-        picture = await asyncio.to_thread(thumbnail, group.shown.source, _IMAGE_SIDE)
-        return Preview(pictures=[data_url(picture)])
+        jpeg = await asyncio.to_thread(thumbnail, group.shown.source, _IMAGE_SIDE)
+        return Preview(pictures=[data_url(jpeg)])
     answer = run.history[record].answer
     plan = answer.receipt.media[0].plan if answer else None
     assert plan

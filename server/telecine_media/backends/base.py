@@ -11,17 +11,16 @@ from numpy.typing import NDArray
 
 from telecine_media.backends import cuda
 from telecine_media.backends.decoder_cache import DecoderCache
-from telecine_media.backends.gpu import Gpu, surface_bytes
+from telecine_media.backends.gpu import DeviceFrame, GpuInfo, Layout, frame_bytes, surface_bytes
 from telecine_media.errors import UserFacingError
 from telecine_media.index import Run, Track
-from telecine_media.workers.device_slot import DeviceFrame, Layout, frame_bytes
 
 # The frames of a job, as they are in the worker.
 Decoded: TypeAlias = Generator[NDArray[np.uint8] | DeviceFrame, None, None]
 
-# Each is imported only when it is wanted.
+# A decoder's module is imported only when the decoder is used.
 DECODERS = {
-    "pyav": "telecine_media.backends.pyav.cpu:CpuDecoder",
+    "pyav": "telecine_media.backends.pyav.decoder:CpuDecoder",
     "nvdec": "telecine_media.backends.pyav.nvdec:NvdecDecoder",
     "dali": "telecine_media.backends.dali:DaliDecoder",
     "decord": "telecine_media.backends.decord:DecordDecoder",
@@ -31,7 +30,7 @@ REFERENCE = "pyav"
 # Preferred first. These give the very same planes, so they can share the runs of one video.
 AUTO = ("nvdec", REFERENCE)
 
-_MOST_CPU_WORKERS = 32
+_MAX_CPU_WORKERS = 32
 _GPU_SIDES = range(144, 4096 + 1)  # Every NVDEC since Ampere takes these.
 
 
@@ -40,7 +39,10 @@ class NeedsRestart(UserFacingError):
 
 
 class Decoder(ABC):
-    """An instance serves one thread of a worker. The class's own methods also run in the server."""
+    """A video decoder. Each instance serves one thread of a worker.
+
+    The static and class methods also run in the server, so they must not load its library.
+    """
 
     gives_planes: ClassVar[bool] = False  # On the CPU. On the GPU, every decoder does.
     runs_per_job: ClassVar[int] = 1  # On the CPU.
@@ -49,16 +51,16 @@ class Decoder(ABC):
     gpu_surfaces: ClassVar[int] = 0  # The most device memory that a job takes, in surfaces.
 
     def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
-        """On the GPU it gets the cache that the process's threads share."""
+        """`gpu_cache` is given only on the GPU, where the process's threads share it."""
         self.gpu_cache = gpu_cache
         self.stream = cuda.new_stream() if gpu_cache else 0
         self.frames_decoded = 0
 
     @staticmethod
     def worker_count() -> int:
-        """On the CPU. On the GPU there is a thread for each engine."""
+        """How many processes to start on the CPU. The GPU has one, with a thread per engine."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, _MOST_CPU_WORKERS)
+        return min(cores or 1, _MAX_CPU_WORKERS)
 
     @staticmethod
     def missing_from_host() -> str | None:
@@ -71,7 +73,7 @@ class Decoder(ABC):
 
     @staticmethod
     def is_built_for_gpu() -> bool:
-        """This runs only in a worker, so it may import the decoder's library."""
+        """Whether its library can use a GPU. Only a worker calls this, so it may load that."""
         return True
 
     @classmethod
@@ -79,12 +81,12 @@ class Decoder(ABC):
         return cls.gpu_surfaces * surface_bytes(track)
 
     @classmethod
-    def refusal(cls, track: Track, gpu: Gpu | None) -> str | None:
+    def why_unsupported(cls, track: Track, gpu: GpuInfo | None) -> str | None:
         """Why the decoder cannot give this track's frames, if it cannot."""
         if not gpu:
             return None
-        if refusal := format_refusal(track, cls.gpu_codecs):
-            return refusal
+        if reason := why_format_unsupported(track, cls.gpu_codecs):
+            return reason
         if track.codec not in gpu.codecs:
             return f"does not decode {track.codec} on this GPU"
         size = f"{track.stored_width}x{track.stored_height}"
@@ -97,12 +99,12 @@ class Decoder(ABC):
 
     @staticmethod
     def conceals_damage(track: Track) -> bool:
-        """Whether it may patch up a damaged frame of this track without saying so."""
+        """Whether it may conceal damage in a frame of this track without reporting it."""
         return False
 
     @abstractmethod
     def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:
-        """Yield the wanted frames in order, and count all that is decoded in `frames_decoded`."""
+        """Yields the wanted frames in order, and counts all decoded frames in `frames_decoded`."""
 
 
 def decoder_class(name: str) -> type[Decoder]:
@@ -110,8 +112,8 @@ def decoder_class(name: str) -> type[Decoder]:
     return found
 
 
-def format_refusal(track: Track, codecs: Sequence[str]) -> str | None:
-    """For decoders that are exact for 8-bit 4:2:0 only."""
+def why_format_unsupported(track: Track, codecs: Sequence[str]) -> str | None:
+    """Why a decoder that takes only these codecs, in 8-bit 4:2:0, cannot take the track."""
     if track.codec in codecs and track.is_420:
         return None
     size = f"{track.stored_width}x{track.stored_height}"

@@ -1,6 +1,4 @@
-"""What DALI and decord share. Neither seeks or counts frames reliably in a user's file, so each
-is given a keyframe run as a small video of its own.
-"""
+"""What the DALI and decord decoders share."""
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
@@ -9,17 +7,21 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
-from telecine_media.backends.base import Decoded, Decoder, format_refusal
+from telecine_media.backends.base import Decoded, Decoder, why_format_unsupported
 from telecine_media.backends.decoder_cache import DecoderCache
-from telecine_media.backends.gpu import Gpu
+from telecine_media.backends.gpu import DeviceFrame, GpuInfo
 from telecine_media.backends.pyav.clips import Clip, cut_clip
 from telecine_media.backends.pyav.source import CpuSources
 from telecine_media.errors import InvalidRequest, first_line
 from telecine_media.index import Run, Track
-from telecine_media.workers.device_slot import DeviceFrame
 
 
 class ClipDecoder(Decoder):
+    """A decoder whose library gets each keyframe run as a small video of its own.
+
+    Neither DALI nor decord seeks or counts frames reliably in a user's file.
+    """
+
     name: ClassVar[str]
     cpu_codecs: ClassVar[Sequence[str]]
     uncrops_on_gpu: ClassVar[bool] = False
@@ -29,20 +31,24 @@ class ClipDecoder(Decoder):
         self._sources = CpuSources()
 
     @classmethod
-    def refusal(cls, track: Track, gpu: Gpu | None) -> str | None:
-        if refusal := super().refusal(track, gpu) if gpu else format_refusal(track, cls.cpu_codecs):
-            return refusal
+    def why_unsupported(cls, track: Track, gpu: GpuInfo | None) -> str | None:
+        if gpu:
+            reason = super().why_unsupported(track, gpu)
+        else:
+            reason = why_format_unsupported(track, cls.cpu_codecs)
+        if reason:
+            return reason
         if not track.seekable:
             return "does not decode a file whose frames can be found only by counting"
         return None
 
     @abstractmethod
     def decode_on_cpu(self, clips: Sequence[Clip]) -> Iterator[NDArray[np.uint8]]:
-        """The wanted frames of each clip, in RGB and as stored."""
+        """Yields the wanted frames of each clip, in RGB and not yet rotated."""
 
     @abstractmethod
     def decode_on_gpu(self, clip: Clip, track: Track) -> Iterator[DeviceFrame]:
-        """The clip's wanted frames, with their colours unconverted."""
+        """Yields the clip's wanted frames, with their colours unconverted."""
 
     def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:
         uncrop = self.uncrops_on_gpu and self.gpu_cache is not None

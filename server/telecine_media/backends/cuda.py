@@ -1,4 +1,4 @@
-"""The few calls to NVIDIA's driver that decoding needs. They take neither torch nor a toolkit."""
+"""The few calls to NVIDIA's driver that decoding needs. They need neither torch nor a toolkit."""
 
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -32,8 +32,13 @@ class _IpcHandle(ctypes.Structure):
 
 class _CopyEnd(ctypes.Structure):
     _fields_ = (
-        *(("x", c_size_t), ("y", c_size_t), ("memory_type", c_int), ("host", c_void_p)),
-        *(("device", c_uint64), ("array", c_void_p), ("pitch", c_size_t)),
+        ("x", c_size_t),
+        ("y", c_size_t),
+        ("memory_type", c_int),
+        ("host", c_void_p),
+        ("device", c_uint64),
+        ("array", c_void_p),
+        ("pitch", c_size_t),
     )
 
 
@@ -43,8 +48,12 @@ class _Copy2D(ctypes.Structure):
 
 class _DecoderCaps(ctypes.Structure):
     _fields_ = (
-        *(("codec", c_int), ("chroma_format", c_int), ("extra_bits", c_uint)),
-        *(("reserved", c_uint * 3), ("is_supported", c_ubyte), ("engines", c_ubyte)),
+        ("codec", c_int),
+        ("chroma_format", c_int),
+        ("extra_bits", c_uint),
+        ("reserved", c_uint * 3),
+        ("is_supported", c_ubyte),
+        ("engines", c_ubyte),
         ("rest", c_ubyte * 62),
     )
 
@@ -61,7 +70,8 @@ def _library(name: str) -> ctypes.CDLL:
 def _call(function: str, *arguments: Any) -> None:
     library = _library(_NVCUVID if function.startswith("cuvid") else _CUDA)
     if error := getattr(library, function)(*arguments):
-        _library(_CUDA).cuGetErrorName(error, byref(name := c_char_p()))
+        name = c_char_p()
+        _library(_CUDA).cuGetErrorName(error, byref(name))
         raise DeviceError(f"{function} failed: {name.value.decode() if name.value else error}")
 
 
@@ -74,7 +84,7 @@ def has_nvdec_driver() -> bool:
 
 
 def sleep_while_waiting() -> None:
-    """By default a thread spins while it waits for the GPU, on a core that could be decoding."""
+    """Makes threads sleep while they wait for the GPU. By default they spin, and waste a core."""
     _call("cuInit", 0)
     _call("cuDevicePrimaryCtxSetFlags_v2", _DEVICE, _SCHEDULE_BLOCKING_SYNC)
 
@@ -82,17 +92,18 @@ def sleep_while_waiting() -> None:
 @cache
 def _primary_context() -> c_void_p:
     _call("cuInit", 0)
-    _call("cuDevicePrimaryCtxRetain", byref(context := c_void_p()), _DEVICE)
+    context = c_void_p()
+    _call("cuDevicePrimaryCtxRetain", byref(context), _DEVICE)
     return context
 
 
 def use_context() -> None:
-    """Give this thread the process's one context, which torch, DALI and decord also use."""
+    """Gives this thread the process's one context, which torch, DALI and decord also use."""
     _call("cuCtxSetCurrent", _primary_context())
 
 
 def check_context() -> None:
-    """Raise the error that has left the context unusable, if there is one."""
+    """Raises the error that has left the context unusable, if there is one."""
     _call("cuCtxSynchronize")
 
 
@@ -107,7 +118,8 @@ def nvdec_engines() -> dict[str, int]:
     """The number of engines for each codec that the card decodes in 8-bit 4:2:0."""
     engines = {}
     for name, codec in _CODECS.items():
-        _call("cuvidGetDecoderCaps", byref(caps := _DecoderCaps(codec, _CHROMA_420)))
+        caps = _DecoderCaps(codec, _CHROMA_420)
+        _call("cuvidGetDecoderCaps", byref(caps))
         if caps.is_supported:
             engines[name] = max(caps.engines, 1)
     return engines
@@ -115,13 +127,15 @@ def nvdec_engines() -> dict[str, int]:
 
 def is_damaged(decoder: int, surface: int) -> bool | None:
     """Whether NVDEC met an error in the surface's picture. None while it is being decoded."""
-    _call("cuvidGetDecodeStatus", c_void_p(decoder), surface, byref(result := _DecodeStatus()))
+    result = _DecodeStatus()
+    _call("cuvidGetDecodeStatus", c_void_p(decoder), surface, byref(result))
     return None if result.status == _IN_PROGRESS else result.status in _DAMAGED
 
 
 def new_stream() -> int:
-    """A stream that does not wait for the default one."""
-    _call("cuStreamCreate", byref(stream := c_uint64()), _STREAM_NON_BLOCKING)
+    """Creates a stream that does not wait for the default one."""
+    stream = c_uint64()
+    _call("cuStreamCreate", byref(stream), _STREAM_NON_BLOCKING)
     return stream.value
 
 
@@ -130,7 +144,8 @@ def synchronize(stream: int) -> None:
 
 
 def allocate(nbytes: int) -> int:
-    _call("cuMemAlloc_v2", byref(address := c_uint64()), c_size_t(nbytes))
+    address = c_uint64()
+    _call("cuMemAlloc_v2", byref(address), c_size_t(nbytes))
     return address.value
 
 
@@ -139,23 +154,25 @@ def free(address: int) -> None:
 
 
 def export_memory(address: int) -> bytes:
-    _call("cuIpcGetMemHandle", byref(handle := _IpcHandle()), c_uint64(address))
+    handle = _IpcHandle()
+    _call("cuIpcGetMemHandle", byref(handle), c_uint64(address))
     return bytes(handle)
 
 
 def import_memory(handle: bytes) -> int:
     by_value = _IpcHandle.from_buffer_copy(handle)
-    _call("cuIpcOpenMemHandle_v2", byref(address := c_uint64()), by_value, _IPC_LAZY_PEER_ACCESS)
+    address = c_uint64()
+    _call("cuIpcOpenMemHandle_v2", byref(address), by_value, _IPC_LAZY_PEER_ACCESS)
     return address.value
 
 
 def copy(target: int, source: int, nbytes: int, stream: int) -> None:
-    """Either address may be of device memory or of pinned host memory."""
+    """Queues a copy. Either address may be of device memory or of pinned host memory."""
     _call("cuMemcpyAsync", c_uint64(target), c_uint64(source), c_size_t(nbytes), c_void_p(stream))
 
 
 def copy_rows(target: int, source: int, pitch: int, width: int, rows: int, stream: int) -> None:
-    """Copy rows that lie `pitch` bytes apart on the device, and leave no gap between them."""
+    """Queues a copy of rows that lie `pitch` bytes apart on the device, packing them tightly."""
     ends = (
         _CopyEnd(memory_type=_DEVICE_MEMORY, device=address, pitch=step)
         for address, step in ((source, pitch), (target, width))

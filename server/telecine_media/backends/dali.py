@@ -12,12 +12,11 @@ from numpy.typing import NDArray
 from telecine_media.backends.base import NeedsRestart
 from telecine_media.backends.clip_decoder import ClipDecoder
 from telecine_media.backends.decoder_cache import DecoderCache
-from telecine_media.backends.gpu import Gpu, surface_bytes
+from telecine_media.backends.gpu import DeviceFrame, GpuInfo, Plane, surface_bytes
 from telecine_media.backends.pyav.clips import Clip
 from telecine_media.index import Track
-from telecine_media.workers.device_slot import DeviceFrame, Plane
 
-# DALI returns a batch's frames all at once, so a run with more is decoded in several goes.
+# DALI returns a batch's frames all at once, so a run with more is decoded as several samples.
 _FRAMES_PER_SAMPLE = 16
 _BT601_MATRICES = (2, 5, 6)  # Unset, BT.470 BG and SMPTE 170M.
 # In surfaces: a hardware decoder, and the 14 or so YCbCr frames that a reader buffers.
@@ -25,7 +24,7 @@ _DECODER_SURFACES, _READER_SURFACES = 22, 28
 _READ_AHEAD_FRAMES = 4
 
 
-class _KeptDecoder(NamedTuple):
+class _CachedDaliDecoder(NamedTuple):
     """A hardware decoder in DALI's own cache, which frees none until it holds 100."""
 
     cost: int
@@ -35,17 +34,19 @@ class _KeptDecoder(NamedTuple):
 
 
 class DaliDecoder(ClipDecoder):
+    """Decodes with NVIDIA DALI: its video reader on the GPU, and its video decoder on the CPU."""
+
     name = "dali"
     runs_per_job = 7
     cpu_codecs = ("vp9",)
     gpu_codecs = "h264", "hevc", "vp9"
     gpu_layout = "ycbcr"
     gpu_surfaces = _DECODER_SURFACES + _READER_SURFACES
-    # DALI files a hardware decoder under the shown size and looks for one under the coded size.
+    # DALI caches a hardware decoder by the shown size, but looks one up by the coded size.
     uncrops_on_gpu = True
 
     def __init__(self, gpu_cache: DecoderCache | None = None) -> None:
-        import nvidia.dali  # noqa: F401  (It takes seconds, so it belongs to the start.)
+        import nvidia.dali  # noqa: F401  (It takes seconds, which no request should wait for.)
 
         super().__init__(gpu_cache)
         self._pipeline: Any = None
@@ -60,9 +61,9 @@ class DaliDecoder(ClipDecoder):
         return None if installed else "DALI is not installed: install telecine's dali extra"
 
     @classmethod
-    def refusal(cls, track: Track, gpu: Gpu | None) -> str | None:
-        if refusal := super().refusal(track, gpu):
-            return refusal
+    def why_unsupported(cls, track: Track, gpu: GpuInfo | None) -> str | None:
+        if reason := super().why_unsupported(track, gpu):
+            return reason
         # Converting back would not do: saturated colours have been clipped by then.
         if not gpu and (track.matrix not in _BT601_MATRICES or track.full_range):
             return "on the CPU gives right colours only for limited-range BT.601, which this is not"
@@ -107,7 +108,7 @@ class DaliDecoder(ClipDecoder):
         assert self.gpu_cache
         is_reused = all(side % 16 == 0 for side in clip.size)
         key = (track.codec, clip.size) if is_reused else object()
-        kept = _KeptDecoder(_DECODER_SURFACES * surface_bytes(track))
+        kept = _CachedDaliDecoder(_DECODER_SURFACES * surface_bytes(track))
         scratch, failure = _READER_SURFACES * surface_bytes(track), None
         height, width = track.stored_height, track.stored_width
         with self.gpu_cache.use(key, lambda: kept, kept.cost, scratch):
@@ -124,8 +125,9 @@ class DaliDecoder(ClipDecoder):
 
 
 def read_clip(clip: Clip, on_gpu: bool) -> Iterator[Any]:
-    """Each wanted frame as a tensor of [1, height, width, 3]. Only DALI's reader gives YCbCr, and
-    only on the GPU. Elsewhere it gives RGB.
+    """Yields each wanted frame as a tensor of [1, height, width, 3].
+
+    Frames are YCbCr on the GPU, where only DALI's reader gives that, and RGB on the CPU.
     """
     from nvidia.dali import Pipeline, fn, types
 
@@ -148,7 +150,7 @@ def read_clip(clip: Clip, on_gpu: bool) -> Iterator[Any]:
             )
             pipeline.set_outputs(video_and_label[0])
         pipeline.build()
-        # It passes over frames that it cannot find, and later ones would take their places.
+        # DALI skips frames that it cannot find, and later ones would take their places.
         if list(pipeline.epoch_size().values()) != [len(frames)]:
             raise RuntimeError("it does not find every frame")
         for _ in clip.wanted:

@@ -7,6 +7,8 @@ from typing import Any, Protocol, TypeVar
 
 
 class Cached(Protocol):
+    """A decoder that the cache can hold."""
+
     @property
     def cost(self) -> int:
         """Bytes of device memory for a hardware decoder, and otherwise 1."""
@@ -18,7 +20,7 @@ T = TypeVar("T", bound=Cached)
 
 
 class DecoderCache:
-    """The threads of one worker share it. The least recently used is closed first."""
+    """An LRU cache of open decoders, shared by the threads of one worker."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._busy = limit, 0
@@ -29,7 +31,7 @@ class DecoderCache:
     def use(
         self, key: Hashable, make: Callable[[], T], new_cost: int, scratch: int = 0
     ) -> Iterator[T]:
-        """An idle decoder with this key, or a new one that costs at most `new_cost`.
+        """Lends an idle decoder with this key, or a new one that costs at most `new_cost`.
 
         It costs `scratch` more while in use. One that fails is closed, since its state is unknown.
         """

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from telecine_media.backends.base import Decoder
 from telecine_media.backends.clip_decoder import ClipDecoder
 from telecine_media.backends.decoder_cache import DecoderCache
+from telecine_media.backends.gpu import DeviceFrame, Plane
 from telecine_media.backends.pyav.clips import Clip
 from telecine_media.index import Track
-from telecine_media.workers.device_slot import DeviceFrame, Plane
 
 T = TypeVar("T")
 
-_MOST_CPU_WORKERS = 7
-# The share of frames that it may replace with the one before. With 0, there is no limit at all.
+_MAX_CPU_WORKERS = 7
+# The share of frames that decord may replace with the one before. 0 means no limit.
 _NO_REPEATS = 1e-9
-# At a clip's end it polls its decoder this many times for a frame. The default is over in about a
+# At a clip's end decord polls its decoder this many times for a frame. The default lasts about a
 # millisecond, which a busy GPU often exceeds.
 _POLLS_AT_END = 10**8
 
@@ -34,6 +34,8 @@ def _library() -> Any:
 
 
 class DecordDecoder(ClipDecoder):
+    """Decodes with decord, opening a reader for each clip."""
+
     name = "decord"
     cpu_codecs = "h264", "hevc", "vp9", "mpeg4"
     gpu_codecs = "h264", "hevc"
@@ -45,7 +47,7 @@ class DecordDecoder(ClipDecoder):
 
     @staticmethod
     def worker_count() -> int:
-        return min(Decoder.worker_count(), _MOST_CPU_WORKERS)
+        return min(Decoder.worker_count(), _MAX_CPU_WORKERS)
 
     @staticmethod
     def missing_from_host() -> str | None:
@@ -54,7 +56,7 @@ class DecordDecoder(ClipDecoder):
 
     @staticmethod
     def is_built_for_gpu() -> bool:
-        """Any other CUDA build converts every video as BT.601, so it is used on the CPU."""
+        """Only telecine's build counts. Other CUDA builds convert every video as BT.601."""
         return hasattr(_library()._ffi.base._LIB, "telecine_gives_planes")
 
     def decode_on_cpu(self, clips: Sequence[Clip]) -> Iterator[NDArray[np.uint8]]:

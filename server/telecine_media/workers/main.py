@@ -22,18 +22,19 @@ from contextlib import closing
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
+
+from telecine_media import _heartbeat
 from telecine_media.backends import cuda
 from telecine_media.backends.base import Decoder, decoder_class
 from telecine_media.backends.decoder_cache import DecoderCache
-from telecine_media.backends.gpu import Gpu
+from telecine_media.backends.gpu import DeviceFrame, GpuInfo
 from telecine_media.backends.pyav.audio import write_audio
 from telecine_media.backends.pyav.probe import probe
 from telecine_media.errors import InvalidRequest, UserFacingError
 from telecine_media.image import image_size, read_image
 from telecine_media.index import Run, Track
-from telecine_media.workers import heartbeat
-from telecine_media.workers.device_slot import DeviceFrame, SlotWriter
-from telecine_media.workers.slot import Slot
+from telecine_media.workers.slots import DeviceSlotWriter, HostSlot
 
 Message = dict[str, Any]
 
@@ -42,22 +43,24 @@ _STOP = "stop\n"
 
 
 class _Stopped(Exception):
-    pass
+    """The server has cancelled the running job."""
 
 
 class Worker:
-    """What the threads of the process share."""
+    """The state that the threads of a worker process share."""
 
-    def __init__(self, decoder: str, slot: Slot, sockets: Sequence[int]) -> None:
-        self._class, self.slot, self._sockets = decoder_class(decoder), slot, sockets
-        self.gpu: Gpu | None = None
+    def __init__(self, decoder: str, slot: HostSlot, sockets: Sequence[int]) -> None:
+        self._class = decoder_class(decoder)
+        self._sockets = sockets
+        self.slot = slot
+        self.gpu: GpuInfo | None = None
 
     def serve(self) -> None:
         Connection(self, self._sockets[0]).serve()
 
     def start(self, device_bytes: int) -> None:
         if device_bytes and self._class.is_built_for_gpu():
-            self.gpu = Gpu.open(device_bytes)
+            self.gpu = GpuInfo.open(device_bytes)
             self._cache = DecoderCache(self.gpu.decoder_bytes)
             for descriptor in self._sockets[1 : self.gpu.engines]:
                 threading.Thread(target=Connection(self, descriptor).serve).start()
@@ -69,10 +72,10 @@ class Worker:
 
 
 class Connection:
-    """One thread's jobs."""
+    """Serves the jobs that arrive on one socket, on one thread."""
 
     _decoder: Decoder
-    _device_slot: SlotWriter
+    _device_slot: DeviceSlotWriter
 
     def __init__(self, worker: Worker, descriptor: int) -> None:
         self._worker, self._socket = worker, socket.socket(fileno=descriptor)
@@ -81,11 +84,11 @@ class Connection:
         self._waited = 0.0
 
     def serve(self) -> None:
-        heartbeat.listen(lambda: self._reply({"beat": True}))
+        _heartbeat.set_listener(lambda: self._reply({"beat": True}))
         try:
             while True:
-                # A job may have ended by itself before its stop arrived.
-                if (line := self._read_line()) != _STOP:
+                line = self._read_line()
+                if line != _STOP:  # A job may have ended by itself before its stop arrived.
                     self._reply(self._run(json.loads(line)))
         except ConnectionError:
             os._exit(0)
@@ -106,9 +109,8 @@ class Connection:
         started, self._waited = time.perf_counter(), 0.0
         try:
             result = jobs[job.pop("job")](**job)
-            reply: Message = {
-                "done": result | {"seconds": time.perf_counter() - started - self._waited}
-            }
+            result["seconds"] = time.perf_counter() - started - self._waited
+            reply: Message = {"done": result}
         except _Stopped:
             reply = {"done": {}}
         except UserFacingError as error:
@@ -133,7 +135,7 @@ class Connection:
     def _attach(self, handle: str) -> Message:
         assert self._worker.gpu
         cuda.use_context()
-        self._device_slot = SlotWriter(handle, self._worker.gpu.slot_bytes)
+        self._device_slot = DeviceSlotWriter(handle, self._worker.gpu.slot_bytes)
         self._decoder = self._worker.new_decoder()
         return {}
 
@@ -156,7 +158,7 @@ class Connection:
         return {"frames_decoded": self._decoder.frames_decoded}
 
     def _decode_image(self, path: str) -> Message:
-        self._send(read_image(path))
+        self._send(np.asarray(read_image(path)))
         return {}
 
     def _decode_audio(self, path: str, target: str) -> Message:
@@ -171,7 +173,7 @@ class Connection:
         self._unacknowledged = True
 
     def _await_acknowledgement(self) -> bool:
-        """False if the server wants no more of this job."""
+        """Waits until the server has taken the last array. False if it has stopped the job."""
         if not self._unacknowledged:
             return True
         started = time.perf_counter()
@@ -193,4 +195,4 @@ if __name__ == "__main__":
     if sys.platform == "linux":  # A hung worker would not notice that its server was killed.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     slot_descriptor, *socket_descriptors = map(int, sys.argv[2:])
-    Worker(sys.argv[1], Slot(slot_descriptor), socket_descriptors).serve()
+    Worker(sys.argv[1], HostSlot(slot_descriptor), socket_descriptors).serve()

@@ -1,4 +1,4 @@
-"""The server's end of a worker process. `worker.py` is the other end, and gives the protocol."""
+"""The server's end of a worker process. `main.py` is the other end, and gives the protocol."""
 
 import asyncio
 import json
@@ -13,19 +13,18 @@ from typing import Any
 from telecine_media import errors, limits
 from telecine_media.backends.base import NeedsRestart
 from telecine_media.backends.cuda import DeviceError
-from telecine_media.backends.gpu import MOST_ENGINES, Gpu
-from telecine_media.workers.device_slot import FrameMemory, SlotReader
-from telecine_media.workers.slot import Slot, anonymous_file
+from telecine_media.backends.gpu import MAX_ENGINES, GpuInfo
+from telecine_media.workers.slots import DeviceSlotReader, FrameAllocator, HostSlot, anonymous_file
 
 Message = dict[str, Any]
 Receiver = Callable[[Any], Awaitable[None]]
 
-_LONGEST_REPLY = 2**28
+_MAX_REPLY_BYTES = 2**28
 _STANDARD_ERROR = 2
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
-    # Or glibc may return each frame's memory to the kernel, and fault it in again for the next.
+    # Without these, glibc may return each frame's memory to the kernel and fault it in again.
     "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
     "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20),
 }
@@ -41,6 +40,7 @@ async def ignore(array: Any) -> None:
 
 
 def result_of(reply: Message) -> Message:
+    """Returns the result in a job's last reply, or raises the error that it names."""
     if "error" in reply:
         raise _ERRORS[reply["error"]](reply["message"])
     result: Message = reply["done"]
@@ -55,10 +55,10 @@ class Channel:
     ) -> None:
         self.process = process
         self._reader, self._writer = streams
-        self.device_slot: SlotReader | None = None
+        self.device_slot: DeviceSlotReader | None = None
 
     async def exchange(self, job: Message, receive: Receiver, stall_timeout_s: float) -> Message:
-        """Run a job, and return its last reply."""
+        """Runs a job, and returns its last reply."""
         self._writer.write(json.dumps(job).encode() + b"\n")
         while "array" in (reply := await self._reply(stall_timeout_s)):
             slot = self.device_slot or self.process.slot
@@ -67,7 +67,7 @@ class Channel:
         return reply
 
     async def stop_job(self, stall_timeout_s: float) -> Message:
-        """End an exchange that was interrupted. The thread stops between two frames."""
+        """Ends an exchange that was interrupted. The thread stops between two frames."""
         self._writer.write(b"stop\n")
         while "array" in (reply := await self._reply(stall_timeout_s)):
             pass
@@ -96,12 +96,12 @@ class Channel:
 
 
 class WorkerProcess:
-    """On the CPU it has one channel. On the GPU it has one for each NVDEC engine."""
+    """A running worker. It has one channel on the CPU, or one for each NVDEC engine."""
 
-    def __init__(self, process: Process, slot: Slot) -> None:
+    def __init__(self, process: Process, slot: HostSlot) -> None:
         self._process, self.slot = process, slot
         self.channels: list[Channel] = []
-        self.gpu: Gpu | None = None
+        self.gpu: GpuInfo | None = None
 
     @classmethod
     async def start(
@@ -109,12 +109,12 @@ class WorkerProcess:
         decoder: str,
         pin_memory: bool,
         device_bytes: int = 0,
-        frame_memory: Callable[[], FrameMemory] | None = None,
+        frame_allocator: Callable[[], FrameAllocator] | None = None,
     ) -> "WorkerProcess":
-        """With `device_bytes`, it decodes on the GPU if the decoder can."""
-        pairs = [socket.socketpair() for _ in range(MOST_ENGINES if device_bytes else 1)]
+        """Starts a worker. With `device_bytes`, it decodes on the GPU if the decoder can."""
+        pairs = [socket.socketpair() for _ in range(MAX_ENGINES if device_bytes else 1)]
         descriptors = [anonymous_file(), *(theirs.detach() for _, theirs in pairs)]
-        slot = Slot(descriptors[0], pin_memory)
+        slot = HostSlot(descriptors[0], pin_memory)
         try:
             process = await asyncio.create_subprocess_exec(
                 # -P keeps the working directory off the module path.
@@ -124,8 +124,8 @@ class WorkerProcess:
                 stdout=_STANDARD_ERROR,  # Whatever a library prints goes to the log.
                 pass_fds=descriptors,
                 env=os.environ | _ENVIRONMENT,
-                # Ctrl-C is for the server, which then stops its workers. In a session of its own,
-                # each would get as much of the cores as the server and engine together.
+                # Its own process group keeps Ctrl-C from it: the server stops its workers. It stays
+                # in the server's session, since Linux compares niceness only within a session.
                 process_group=0,
             )
         except BaseException:
@@ -137,29 +137,29 @@ class WorkerProcess:
         worker = cls(process, slot)
         try:
             for ours, _ in pairs:
-                streams = await asyncio.open_unix_connection(sock=ours, limit=_LONGEST_REPLY)
+                streams = await asyncio.open_unix_connection(sock=ours, limit=_MAX_REPLY_BYTES)
                 worker.channels.append(Channel(worker, streams))
-            await worker._set_up(device_bytes, frame_memory)
+            await worker._handshake(device_bytes, frame_allocator)
         except BaseException:
             await worker.close()
             raise
         return worker
 
-    async def _set_up(
-        self, device_bytes: int, frame_memory: Callable[[], FrameMemory] | None
+    async def _handshake(
+        self, device_bytes: int, frame_allocator: Callable[[], FrameAllocator] | None
     ) -> None:
         async def ask(channel: Channel, **job: Any) -> Message:
             # The imports may take far longer than any job.
             return result_of(await channel.exchange(job, ignore, limits.WORKER_START_TIMEOUT_S))
 
         result = await ask(self.channels[0], job="start", device_bytes=device_bytes)
-        gpu = self.gpu = result["gpu"] and Gpu(**result["gpu"])
+        gpu = self.gpu = GpuInfo(**result["gpu"]) if result["gpu"] else None
         while len(self.channels) > (gpu.engines if gpu else 1):
             await self.channels.pop().close()
-        if gpu and frame_memory:
-            memory = await asyncio.to_thread(frame_memory)
+        if gpu and frame_allocator:
+            allocator = await asyncio.to_thread(frame_allocator)
             for channel in self.channels:
-                slot = await asyncio.to_thread(SlotReader, gpu.slot_bytes, memory)
+                slot = await asyncio.to_thread(DeviceSlotReader, gpu.slot_bytes, allocator)
                 channel.device_slot = slot
                 await ask(channel, job="attach", handle=slot.handle)
 

@@ -1,10 +1,10 @@
-"""Decides which decoder gets each waiting job: in order of asking, and by measured pace."""
+"""Decides which decoder gets each waiting job: in order of arrival, and by measured speed."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-# How far a new measurement moves a pace.
+# A decoder's pace is its seconds for a unit of work, as a moving average with this weight.
 _SMOOTHING = 0.25
 # A decoder's pace is measured again once the other has done this many jobs without it.
 _STALE_AFTER_JOBS = 64
@@ -12,29 +12,31 @@ _STALE_AFTER_JOBS = 64
 
 @dataclass(eq=False)
 class Job:
-    """A job, as far as the scheduler knows it."""
+    """A piece of work for one worker: which decoders may run it, and what it costs."""
 
     # With two, the first gets the job only if it would finish no later than the second.
     decoders: Sequence[str]
     fallback: str | None = None  # Gets the job while all of those are down.
     kind: Hashable = None  # Jobs of one kind have about the same pace.
-    work: float = 0
+    work: float = 0  # The pixels to decode.
     device_bytes: int = 0  # The most that a GPU decoder needs for it.
     decoder: str | None = None  # The one that got it.
 
 
 class Scheduler:
+    """Assigns jobs to decoders. It only keeps the books: the pool runs the jobs."""
+
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}  # How many jobs each decoder runs at once.
         self.device_bytes: dict[str, int] = {}  # What a GPU decoder's running jobs may need.
         self.down: set[str] = set()
         self.waiting: list[Job] = []
         self._running: list[Job] = []
-        self._paces: dict[tuple[str, Hashable], float] = {}  # Seconds for a unit of work.
+        self._paces: dict[tuple[str, Hashable], float] = {}  # By decoder and kind of job.
         self._next_trial = Counter[tuple[str, Hashable]]()  # In jobs that the other decoder does.
 
     def assign(self) -> list[Job]:
-        """Start every waiting job that can start now."""
+        """Assigns every waiting job that can start now, and returns those jobs."""
         started, full = [], set[str]()
         queued_seconds: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
         for job in self.waiting:
@@ -46,7 +48,8 @@ class Scheduler:
             due = queued_seconds[last] / self.sizes[last] + seconds
             in_time = [name for name in others if self._finishes_within(name, job, due)]
             free = (name for name in (*in_time, last) if name not in full)
-            if decoder := next((name for name in free if self._has_room(name, job)), None):
+            decoder = next((name for name in free if self._has_room(name, job)), None)
+            if decoder:
                 started.append(self._start(job, decoder))
             else:
                 full.add(last)  # Smaller jobs behind this one must not starve it.
@@ -55,7 +58,7 @@ class Scheduler:
         return started
 
     def trial(self, job: Job) -> Job | None:
-        """A started copy of a job, if the decoder that did not get it needs measuring.
+        """Returns an assigned copy of a job, if the decoder that did not get it needs measuring.
 
         The copy's frames are thrown away, so a decoder that turns out to be slow delays nothing.
         """
@@ -72,7 +75,7 @@ class Scheduler:
         return self._start(copy, name)
 
     def record(self, job: Job, seconds: float | None) -> None:
-        """Take a finished job's time into its decoder's pace. None means that the job failed."""
+        """Updates a decoder's pace with a finished job's time. None means that the job failed."""
         if not (job.decoder and job.work):
             return
         key = job.decoder, job.kind
@@ -87,7 +90,10 @@ class Scheduler:
         self._paces[key] = max(pace, latest) if job.decoder in self.device_bytes else pace
 
     def release(self, job: Job) -> None:
-        (self._running if job.decoder else self.waiting).remove(job)
+        if job.decoder:
+            self._running.remove(job)
+        else:
+            self.waiting.remove(job)
 
     def _start(self, job: Job, decoder: str) -> Job:
         job.decoder = decoder

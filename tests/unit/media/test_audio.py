@@ -32,12 +32,12 @@ def loud_seconds(video):
         ("plain.mp4", "aac", 0, [0], [0, 1]),
     ],
 )
-def test_sound_is_timed_from_the_first_frame(tmp_path, name, codec, first_frame, starts, expected):
+def test_audio_is_timed_from_the_first_frame(tmp_path, name, codec, first_frame, starts, expected):
     video = sounding_clip(tmp_path / name, dict.fromkeys(starts, TONE), 4, first_frame, codec)
     assert loud_seconds(video) == pytest.approx(expected, abs=0.07)
 
 
-def test_endless_sound_is_refused(tmp_path):
+def test_endless_audio_is_refused(tmp_path):
     with pytest.raises(OverLimit, match="over 24 hours"):
         loud_seconds(sounding_clip(tmp_path / "a.mkv", {0: TONE, 25 * 3600: TONE}))
 

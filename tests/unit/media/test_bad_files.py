@@ -1,3 +1,5 @@
+"""Files that cannot be read, and workers that fail."""
+
 import asyncio
 import os
 import signal
@@ -10,6 +12,8 @@ import pytest
 
 from telecine_media.errors import InvalidRequest, OverLimit, UserFacingError
 from tests.support.media import clip
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 async def read(reader, path, count=8):
@@ -31,16 +35,16 @@ async def test_a_file_that_is_no_video(reader, tmp_path, content):
         await read(reader, tmp_path / "file.mp4")
 
 
-async def test_sound_alone(reader, tmp_path):
-    with wave.open(str(tmp_path / "sound.wav"), "wb") as sound:
-        sound.setparams((1, 2, 8000, 0, "NONE", ""))
-        sound.writeframes(bytes(16000))
-    with av.open(tmp_path / "sound.wav") as source, av.open(tmp_path / "sound.mkv", "w") as target:
+async def test_audio_alone(reader, tmp_path):
+    with wave.open(str(tmp_path / "audio.wav"), "wb") as audio:
+        audio.setparams((1, 2, 8000, 0, "NONE", ""))
+        audio.writeframes(bytes(16000))
+    with av.open(tmp_path / "audio.wav") as source, av.open(tmp_path / "audio.mkv", "w") as target:
         stream = target.add_stream("flac", rate=8000)
         for frame in *source.decode(audio=0), None:
             target.mux(stream.encode(frame))
     with pytest.raises(InvalidRequest, match="no video track"):
-        await read(reader, tmp_path / "sound.mkv")
+        await read(reader, tmp_path / "audio.mkv")
 
 
 @pytest.mark.parametrize(("flags", "cause"), [("faststart", "truncated"), ("0", "incomplete")])
@@ -76,7 +80,8 @@ async def test_a_playlist_cannot_open_another_file(reader, tmp_path):
 
 async def test_a_file_replaced_in_place_is_opened_again(reader, tmp_path):
     expected = await read(reader, clip(tmp_path / "other.mp4", seed=2))
-    await read(reader, path := clip(tmp_path / "clip.mp4", seed=1))
+    path = clip(tmp_path / "clip.mp4", seed=1)
+    await read(reader, path)
     path.write_bytes((tmp_path / "other.mp4").read_bytes())
     assert np.array_equal(await read(reader, path), expected)
 
@@ -91,7 +96,10 @@ async def test_a_stuck_worker_is_killed_and_replaced(reader, tmp_path, monkeypat
         jobs = [asyncio.create_task(reader.index(path)) for _ in stopped]
         await asyncio.sleep(0.1)
         for job, worker in zip(jobs, stopped, strict=True):
-            {"hung": lambda: None, "crashed": worker.kill, "cancelled": job.cancel}[fault]()
+            if fault == "crashed":
+                worker.kill()
+            elif fault == "cancelled":
+                job.cancel()
         outcomes = await asyncio.gather(*jobs, return_exceptions=True)
     for outcome in outcomes:
         if fault == "cancelled":

@@ -1,4 +1,6 @@
 import io
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -26,25 +28,38 @@ def test_images_are_read_as_transformers_reads_them(tmp_path, name, mode, orient
 
 @pytest.mark.parametrize("is_last", [False, True])
 def test_a_png_is_decoded_for_its_size_only_if_a_tag_may_follow(tmp_path, is_last):
-    path, exif, picture = tmp_path / "a.png", Image.Exif(), ball("red")
+    path, exif, image = tmp_path / "a.png", Image.Exif(), ball("red")
     exif[ExifTags.Base.Orientation] = 6
-    picture.save(path, exif=exif)
+    image.save(path, exif=exif)
     data = path.read_bytes()
     start, pixels, end = (data.index(kind) - 4 for kind in (b"eXIf", b"IDAT", b"IEND"))
     if is_last:
         path.write_bytes(data[:start] + data[pixels:end] + data[start:pixels] + data[end:])
-        assert read_image(str(path)).shape[:2] == picture.size
-        assert image_size(str(path)) == picture.size[::-1]
+        assert read_image(str(path)).size == image.size[::-1]
+        assert image_size(str(path)) == image.size[::-1]
     else:
         path.write_bytes(data[:start] + data[pixels : pixels + 8].ljust(end - pixels) + data[end:])
-        assert image_size(str(path)) == picture.size
+        assert image_size(str(path)) == image.size
         with pytest.raises(InvalidRequest, match="damaged"):
             read_image(str(path))
 
 
-def test_16_bit_grey_keeps_its_shades(tmp_path):
-    Image.fromarray(np.array([[0, 0x8000, 0xFFFF]], np.uint16)).save(tmp_path / "a.png")
-    assert read_image(str(tmp_path / "a.png"))[0, :, 0].tolist() == [0, 128, 255]
+@pytest.mark.parametrize(
+    ("name", "dtype"), [("a.png", "<u2"), ("a.tiff", "<u2"), ("a.tiff", ">u2")]
+)
+def test_16_bit_grey_keeps_its_shades(tmp_path, name, dtype):
+    Image.fromarray(np.array([[0x00FF, 0x8000, 0xFFFF]], dtype)).save(tmp_path / name)
+    assert np.asarray(read_image(str(tmp_path / name)))[0, :, 0].tolist() == [0, 128, 255]
+
+
+def test_images_are_read_without_the_frames_extra(tmp_path):
+    ball("red").save(tmp_path / "a.png")
+    program = (
+        "import sys; sys.modules.update(av=None, numpy=None, telecine_server=None);"
+        "from telecine_media.image import read_image; print(read_image(sys.argv[1]).size)"
+    )
+    command = [sys.executable, "-c", program, tmp_path / "a.png"]
+    assert subprocess.check_output(command, text=True) == "(320, 240)\n"
 
 
 @pytest.mark.parametrize(("kept", "cause"), [(0, "not an image"), (1500, "damaged")])

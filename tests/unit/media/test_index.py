@@ -3,7 +3,9 @@ from itertools import accumulate, pairwise
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.media import plain_index
+from telecine_media.backends.pyav import packets
+from telecine_media.backends.pyav.probe import probe
+from tests.support.media import clip, plain_index
 
 
 @st.composite
@@ -34,3 +36,16 @@ def test_each_frame_is_in_one_run_from_its_nearest_keyframe(index, data):
         assert run.pts == index.pts[run.indices].tolist()
         for pts in run.pts:
             assert run.keyframes[0] == index.keyframes[index.keyframes <= pts].max()
+
+
+def test_an_mp4_is_indexed_without_demuxing_it(tmp_path, monkeypatch):
+    path, demuxed, collect = clip(tmp_path / "clip.mp4", 900, size=(32, 32)), [], packets._collect
+
+    def counting(stream):
+        stream = list(stream)
+        demuxed.extend(stream)
+        return collect(stream)
+
+    monkeypatch.setattr(packets, "_collect", counting)
+    assert probe(str(path)).frame_count == 900
+    assert len(demuxed) < 200

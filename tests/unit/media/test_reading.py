@@ -7,11 +7,12 @@ import psutil
 import pytest
 
 from telecine_media import limits
-from telecine_media.backends.pyav import packets
-from telecine_media.backends.pyav.probe import probe
+from telecine_media.export import Thumbnails
 from telecine_media.reader import open_reader
 from telecine_server import metrics
 from tests.support.media import clip, decode_from_start, x264, x265
+
+pytestmark = pytest.mark.asyncio(loop_scope="module")
 
 
 async def assert_every_frame(reader, path):
@@ -37,15 +38,14 @@ async def test_only_one_runs_referenced_frames_are_decoded(reader, tmp_path, enc
     assert 2 <= decoded.get() - before <= most  # Of the 15 from keyframe 30.
 
 
-def test_an_mp4_is_indexed_without_demuxing_it(tmp_path, monkeypatch):
-    path, demuxed, collect = clip(tmp_path / "clip.mp4", 900), [], packets._collect
-
-    def counting(stream):
-        return collect(demuxed.append(packet) or packet for packet in stream)
-
-    monkeypatch.setattr(packets, "_collect", counting)
-    assert probe(str(path)).frame_count == 900
-    assert len(demuxed) < 200
+async def test_only_decoding_for_answers_is_counted(reader, tmp_path):
+    path = clip(tmp_path / "clip.mp4", 20)
+    counters = [each.labels("pyav")._value for each in (metrics.DECODES, metrics.FRAMES_USED)]
+    decodes, used = (counter.get() for counter in counters)
+    assert len(await Thumbnails(reader).make(path, [19, 0, 19], 32)) == 3
+    assert [counter.get() for counter in counters] == [decodes, used]
+    assert len([_ async for _ in reader.frames(path, await reader.index(path), [0, 19])]) == 2
+    assert [counter.get() for counter in counters] == [decodes + 1, used + 2]
 
 
 async def test_workers_yield_the_cores_to_the_server():

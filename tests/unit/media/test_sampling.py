@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from telecine_media.errors import InvalidRequest
-from telecine_media.frame_sampling import FrameSampling
+from telecine_media.frame_sampling import FramePlan, FrameSampling, plan_frames
 from tests.support.media import plain_index
 
 # Ten seconds at ten frames a second, starting late, with a keyframe every three seconds.
@@ -77,6 +77,17 @@ def test_a_rate_takes_the_frames_showing_at_its_ticks(gaps, fps):
 def test_what_cannot_be_sampled_is_named(options, cause):
     with pytest.raises(InvalidRequest, match=cause):
         FrameSampling(**options).pick(STEADY, ends)
+
+
+def test_with_no_model_a_rule_must_be_given():
+    with pytest.raises(InvalidRequest, match="give --frames"):
+        FrameSampling(start=1).pick(STEADY)
+
+
+def test_a_plan_has_the_frames_times_and_size():
+    sampling = FrameSampling(frame_count=2, start=2, max_pixels=96 * 80)
+    plan = plan_frames(STEADY, sampling.pick(STEADY), sampling)
+    assert plan == FramePlan([20, 99], [2.0, 9.9], 100, 10.0, width=96, height=80)
 
 
 def test_a_rate_cannot_pass_the_frame_limit():

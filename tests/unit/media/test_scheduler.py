@@ -3,6 +3,7 @@
 import heapq
 import random
 from collections import deque
+from functools import cache
 from itertools import count
 
 import pytest
@@ -46,12 +47,14 @@ def simulate(decoders, gpu_pace, seed, videos=24, at_once=VIDEOS_AT_ONCE):
     return now
 
 
-def speed_up(gpu_pace, **options):
-    alone, shared = (
-        sum(simulate(decoders, gpu_pace, seed, **options) for seed in range(2))
-        for decoders in (["pyav"], ["nvdec", "pyav"])
-    )
-    return alone / shared
+@cache
+def time_on_cpu_alone(at_once):
+    return sum(simulate(["pyav"], None, seed, at_once=at_once) for seed in range(2))
+
+
+def speed_up(gpu_pace, at_once=VIDEOS_AT_ONCE):
+    shared = sum(simulate(["nvdec", "pyav"], gpu_pace, seed, at_once=at_once) for seed in range(2))
+    return time_on_cpu_alone(at_once) / shared
 
 
 @pytest.mark.parametrize("at_once", [1, VIDEOS_AT_ONCE])

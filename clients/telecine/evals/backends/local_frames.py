@@ -7,9 +7,10 @@ import zipfile
 import zlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
+
+from async_lru import alru_cache
 
 from telecine._transport.wire import sampling_fields
 from telecine.errors import RequestError
@@ -24,22 +25,27 @@ _QUALITY = 95
 
 
 class Frames(NamedTuple):
+    """A video's sampled frames, as JPEG files."""
+
     plan: FramePlan
     images: list[bytes]
 
 
 class LocalFrames:
+    """Samples and decodes videos as a server would. Its workers start with the first video.
+
+    `telecine_media`'s decoders are imported late, since they need the `frames` extra.
+    """
+
     def __init__(self, videos_at_once: int) -> None:
         self._stack, self._starting = AsyncExitStack(), asyncio.Lock()
         self._reader: MediaReader | None = None
         # A video's questions all want its frames at once, and share one decoding of them.
-        self.read = lru_cache(2 * videos_at_once)(self._start_reading)
+        self.read = alru_cache(2 * videos_at_once)(self._read)
 
     async def close(self) -> None:
+        await self.read.cache_close()
         await self._stack.aclose()
-
-    def _start_reading(self, video: Video) -> "asyncio.Task[Frames]":
-        return asyncio.create_task(self._read(video))
 
     async def _read(self, video: Video) -> Frames:
         async with self._opened(video.source) as (reader, path):
@@ -66,7 +72,8 @@ class LocalFrames:
                 yield reader, file.resolve()
                 return
             with tempfile.TemporaryDirectory(prefix="telecine-") as folder:
-                await asyncio.to_thread(_unpack, file, copy := Path(folder, "video"))
+                copy = Path(folder, "video")
+                await asyncio.to_thread(_unpack, file, copy)
                 yield reader, copy
         except UserFacingError as error:
             raise RequestError(error.code, str(error)) from error

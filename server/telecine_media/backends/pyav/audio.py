@@ -1,4 +1,4 @@
-"""Decodes a video's sound to a file, so that its length costs no memory."""
+"""Decodes a video's audio to a file, so that its length costs no memory."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,19 +12,26 @@ from av.audio.stream import AudioStream
 from av.container import InputContainer
 from av.stream import Discard
 
+from telecine_media._heartbeat import with_heartbeat
 from telecine_media.audio import MAX_AUDIO_HOURS, SAMPLE, SAMPLE_RATE
-from telecine_media.backends.pyav.container import check_codec, open_container, reporting_damage
+from telecine_media.backends.pyav.container import (
+    check_codec,
+    open_container,
+    translate_ffmpeg_errors,
+)
 from telecine_media.backends.pyav.probe import first_frame_seconds
 from telecine_media.errors import InvalidRequest, OverLimit
-from telecine_media.workers.heartbeat import beating
 
-# Containers round timestamps. A smaller step forward than this is not a pause in the sound.
+# Containers round timestamps. A smaller step forward than this is not a gap in the audio.
 _GAP_SAMPLES = SAMPLE_RATE // 10
 
 
 def write_audio(path: str, target: str) -> None:
-    """Sample 0 is at the first frame, and pauses are silence. With no sound, nothing is written."""
-    with reporting_damage():
+    """Writes the audio so that sample 0 is at the first frame, and gaps are silence.
+
+    Nothing is written for a video with no audio.
+    """
+    with translate_ffmpeg_errors():
         origin = first_frame_seconds(path)
         with open_container(path) as container:
             stream = container.streams.best("audio")
@@ -45,8 +52,8 @@ def _frames(container: InputContainer, stream: AudioStream) -> Iterator[AudioFra
         if other is not stream:
             other.discard = Discard.all
     decoded = False
-    for packet in beating(container.demux(stream)):
-        with suppress(av.InvalidDataError):  # As in a player, a damaged packet is a pause.
+    for packet in with_heartbeat(container.demux(stream)):
+        with suppress(av.InvalidDataError):  # As in a player, a damaged packet is a gap.
             for frame in stream.decode(packet):
                 decoded = True
                 yield frame
@@ -55,10 +62,12 @@ def _frames(container: InputContainer, stream: AudioStream) -> Iterator[AudioFra
 
 
 def _resampled(frames: Iterator[AudioFrame]) -> Iterator[tuple[float | None, bytes]]:
-    """Each frame's time and samples. A broadcast may change its layout or rate part-way."""
-    form, resampler = None, AudioResampler()
+    """Yields each frame's time and samples. A broadcast may change its layout or rate part-way."""
+    previous_format, resampler = None, AudioResampler()
     for frame in frames:
-        if form != (form := (frame.format.name, frame.layout.name, frame.sample_rate)):
+        frame_format = frame.format.name, frame.layout.name, frame.sample_rate
+        if frame_format != previous_format:
+            previous_format = frame_format
             resampler = AudioResampler("s16", "mono", SAMPLE_RATE)
         seconds = None if frame.pts is None else frame.time
         yield seconds, b"".join(part.to_ndarray().tobytes() for part in resampler.resample(frame))
@@ -67,11 +76,12 @@ def _resampled(frames: Iterator[AudioFrame]) -> Iterator[tuple[float | None, byt
 def _write_in_time(
     pieces: Iterator[tuple[float | None, bytes]], origin: float, file: BinaryIO
 ) -> None:
-    position: int | None = None
-    for seconds, samples in pieces:
-        due = (position or 0) if seconds is None else round((seconds - origin) * SAMPLE_RATE)
-        jumps = position is None or due > position + _GAP_SAMPLES
-        position = due if jumps or position is None else position
+    position = 0  # In samples. It is negative for audio before the first frame, which is dropped.
+    for number, (seconds, samples) in enumerate(pieces):
+        due = position if seconds is None else round((seconds - origin) * SAMPLE_RATE)
+        jumps = number == 0 or due > position + _GAP_SAMPLES
+        if jumps:
+            position = due
         if position > MAX_AUDIO_HOURS * 3600 * SAMPLE_RATE:
             raise OverLimit(f"the sound lasts over {MAX_AUDIO_HOURS} hours")
         if jumps:

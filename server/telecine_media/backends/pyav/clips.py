@@ -16,17 +16,19 @@ from telecine_media.index import Run
 
 _TICK = Fraction(1, 25)
 _UNCROP = "h264_metadata=crop_right=0:crop_bottom=0"
-_NO_START = "this decoder cannot start from the video's keyframes, which are open: use pyav"
+_OPEN_KEYFRAMES = "this decoder cannot start from the video's keyframes, which are open: use pyav"
 
 
 class Clip(NamedTuple):
+    """One keyframe run as an MP4 in memory."""
+
     data: bytes
     wanted: list[int]  # The run's frames, by their positions in the clip.
     size: tuple[int, int]  # The height and width of its frames.
 
 
 def cut_clip(source: Source, run: Run, uncrop: bool = False) -> Clip:
-    """With `uncrop`, H.264's frames keep the padding to their right and below them."""
+    """Copies the run's packets. With `uncrop`, H.264 frames keep their right and bottom padding."""
     keyframe, unread, packets = run.keyframes[0], set(run.pts), []
     for packet in source.from_keyframe(keyframe):
         if not packet.size or packet.pts is None:
@@ -38,7 +40,7 @@ def cut_clip(source: Source, run: Run, uncrop: bool = False) -> Clip:
                 break
         # An open GOP's leading frames are left out, which H.264's frame numbering does not allow.
         elif source.stream.codec_context.name == "h264":
-            raise InvalidRequest(_NO_START)
+            raise InvalidRequest(_OPEN_KEYFRAMES)
     if unread:
         raise InvalidRequest(f"the video is damaged: frame {run.indices[-1]} is missing")
     _check_keyframe(source.stream, packets[0][1])
@@ -66,9 +68,9 @@ def cut_clip(source: Source, run: Run, uncrop: bool = False) -> Clip:
 
 
 def _check_keyframe(stream: VideoStream, packet: "Packet[Any]") -> None:
-    """With intra refresh, a frame marked as a keyframe is only the start of a gradual recovery."""
+    """Raises unless it is a whole I-frame. With intra refresh, a "keyframe" is not one."""
     codec = stream.codec_context
     codec.skip_frame = "DEFAULT"
     frames = codec.decode(packet) + codec.decode(None)
     if not frames or frames[0].pict_type != PictureType.I or frames[0].is_corrupt:
-        raise InvalidRequest(_NO_START)
+        raise InvalidRequest(_OPEN_KEYFRAMES)

@@ -1,4 +1,4 @@
-"""Opens a user's file with FFmpeg, and words FFmpeg's failures."""
+"""Opens a user's file with FFmpeg, and turns FFmpeg's failures into errors for the user."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,14 +11,14 @@ from av.packet import Packet
 from av.stream import Discard
 from av.video.stream import VideoStream
 
+from telecine_media._heartbeat import with_heartbeat
+from telecine_media.backends.pyav.integrity import identify_non_video
 from telecine_media.errors import InvalidRequest, OverLimit
-from telecine_media.integrity import what_else
 from telecine_media.limits import MAX_FILE_FRAMES, MAX_PIXELS
-from telecine_media.workers.heartbeat import beating
 
 # Playlists and concat lists are left out: they would have FFmpeg open other files or hosts.
 _CONTAINERS = "mov,matroska,avi,flv,mpegts,mpeg,mpegvideo,gif,ogg,asf,ivf,h264,hevc,yuv4mpegpipe"
-# FFmpeg's hundreds of rare decoders are its least tested code. These are the names of the others.
+# FFmpeg's hundreds of rare decoders are its least tested code. Only these are allowed.
 _VIDEO_DECODERS = (
     "h264,hevc,vvc,vp8,vp9,av1,libdav1d,mpeg1video,mpeg2video,mpeg4,msmpeg4,msmpeg4v2,wmv1,wmv2,wmv3,"
     "vc1,h263,flv,vp6f,theora,mjpeg,gif,png,prores,dnxhd,dvvideo,cfhd,ffv1,huffyuv,ffvhuff,utvideo,"
@@ -47,7 +47,7 @@ def open_container(path: str) -> InputContainer:
     except (av.FileNotFoundError, av.PermissionError) as error:
         raise InvalidRequest(f"the file cannot be opened: {error.strerror}") from error
     except av.FFmpegError as error:
-        if what := what_else(path):
+        if what := identify_non_video(path):
             raise InvalidRequest(f"not a readable video: the file is {what}") from error
         raise InvalidRequest(
             "not a readable video: the file is incomplete, or not MP4, MOV, MKV, WebM, AVI, FLV, "
@@ -62,14 +62,14 @@ def check_codec(stream: VideoStream | AudioStream) -> None:
 
 
 def demux(container: InputContainer, stream: Any) -> "Iterator[Packet[Any]]":
-    for count, packet in enumerate(beating(container.demux(stream))):
+    for count, packet in enumerate(with_heartbeat(container.demux(stream))):
         if count > MAX_FILE_FRAMES:
             raise OverLimit(f"the video has over {MAX_FILE_FRAMES} frames")
         yield packet
 
 
-def read_only(container: InputContainer, stream_index: int) -> VideoStream:
-    """The stream, with the demuxer told to pass over every other."""
+def select_stream(container: InputContainer, stream_index: int) -> VideoStream:
+    """Returns the stream, and tells the demuxer to skip every other."""
     for other in container.streams:
         if other.index != stream_index:
             other.discard = Discard.all
@@ -79,7 +79,7 @@ def read_only(container: InputContainer, stream_index: int) -> VideoStream:
 
 
 @contextmanager
-def reporting_damage() -> Iterator[None]:
+def translate_ffmpeg_errors() -> Iterator[None]:
     try:
         yield
     except av.FFmpegError as error:

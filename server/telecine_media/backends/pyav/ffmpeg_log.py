@@ -1,4 +1,4 @@
-"""Damage that FFmpeg passes over, and tells of only in its log."""
+"""Detects damage that FFmpeg skips over and reports only in its log."""
 
 import re
 import threading
@@ -10,7 +10,7 @@ import av.logging
 from telecine_media.errors import InvalidRequest
 
 # By the demuxer or decoder that logs them.
-_SIGNS_OF_DAMAGE = {
+_DAMAGE_PATTERNS = {
     # It skips to the next cluster that it can parse.
     "matroska,webm": (av.logging.ERROR, re.compile("")),
     # It gives up on the slice, whose part of the picture is then whatever the buffer held before.
@@ -22,7 +22,7 @@ _SIGNS_OF_DAMAGE = {
 
 
 class _LogLevel:
-    """FFmpeg has one level for the whole process, so it stays on while any thread listens."""
+    """Keeps FFmpeg's log on while any thread listens, since its level is process-wide."""
 
     def __init__(self) -> None:
         self._lock, self._listeners = threading.Lock(), 0
@@ -46,14 +46,17 @@ _log_level = _LogLevel()
 
 
 @contextmanager
-def refusing_complaints(source: str) -> Iterator[None]:
-    """Close no decoder inside: waiting for a thread that logs to Python would deadlock."""
-    if source not in _SIGNS_OF_DAMAGE:
+def check_ffmpeg_log(source: str) -> Iterator[None]:
+    """Raises after the block if this demuxer or decoder logged damage during it.
+
+    Close no decoder in the block: waiting for a thread that logs to Python would deadlock.
+    """
+    if source not in _DAMAGE_PATTERNS:
         yield
         return
-    level, sign = _SIGNS_OF_DAMAGE[source]
+    level, pattern = _DAMAGE_PATTERNS[source]
     with _log_level.at(level), av.logging.Capture(local=True) as logged:
         yield
     for _, name, message in logged:
-        if name == source and sign.search(message):
+        if name == source and pattern.search(message):
             raise InvalidRequest(f"the video is damaged or truncated: {message.strip()}")

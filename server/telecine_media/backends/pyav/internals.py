@@ -26,18 +26,23 @@ _PICTURE_WIDTH, _PICTURE_SURFACE, _DECODER = 0, 8, 4288  # In NVDECContext.
 
 
 class Picture(NamedTuple):
+    """Where NVDEC decodes one picture."""
+
     decoder: int  # A CUvideodecoder.
     surface: int
 
 
 def _follow(address: int, *offsets: int) -> int:
-    """Read a chain of pointers. The result is 0 if any of them is null."""
+    """Reads a chain of pointers. The result is 0 if any of them is null."""
     for offset in offsets:
-        address = address and c_uint64.from_address(address + offset).value
+        if not address:
+            break
+        address = c_uint64.from_address(address + offset).value
     return address
 
 
 def check() -> None:
+    """Raises unless the installed PyAV is the one that the offsets are for."""
     if (av.__version__, av.library_versions["libavcodec"]) != _VERSIONS:
         raise CannotStart(f"it needs the wheel of PyAV {_VERSIONS[0]}, not {av.__version__}")
     packet: Packet[Any] = Packet(b"\0")
@@ -48,12 +53,12 @@ def check() -> None:
 
 
 def discard(packet: "Packet[Any]") -> None:
-    """Have FFmpeg decode the packet and drop its frame, which NVDEC then never maps."""
+    """Makes FFmpeg decode the packet and drop its frame, which NVDEC then never maps."""
     c_int.from_address(_follow(id(packet), _WRAPPED) + _PACKET_FLAGS).value |= _DISCARD
 
 
 def set_stream(codec: VideoCodecContext, stream: int) -> None:
-    """Have FFmpeg map and copy frames on this stream. Call it before the first packet."""
+    """Makes FFmpeg map and copy frames on this stream. Call it before the first packet."""
     device = _follow(id(codec), _WRAPPED, _DEVICE_CONTEXT, _BUFFER_DATA, _CUDA_DEVICE)
     c_uint64.from_address(device + _STREAM).value = stream
 
@@ -61,13 +66,14 @@ def set_stream(codec: VideoCodecContext, stream: int) -> None:
 def surface_count(codec: VideoCodecContext) -> int:
     """How many surfaces the hardware decoder has, or 0 before there is one."""
     frames = _follow(id(codec), _WRAPPED, _FRAMES_CONTEXT, _BUFFER_DATA)
-    return frames and c_int.from_address(frames + _POOL_SIZE).value
+    return c_int.from_address(frames + _POOL_SIZE).value if frames else 0
 
 
 def take_picture(codec: VideoCodecContext) -> Picture | None:
     """The last picture that FFmpeg gave to NVDEC, if it has given one since the previous call."""
     nvdec = _follow(id(codec), _WRAPPED, _INTERNAL, _HWACCEL_DATA)
-    if not (decoder := _follow(nvdec, _DECODER, 0)):
+    decoder = _follow(nvdec, _DECODER, 0)
+    if not decoder:
         return None
     width = c_int.from_address(nvdec + _PICTURE_WIDTH)
     if not width.value:

@@ -11,23 +11,26 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.frame import VideoFrame
 
 from telecine_media.backends import cuda
-from telecine_media.backends.gpu import surface_bytes, surface_pixels
+from telecine_media.backends.gpu import DeviceFrame, Plane, surface_bytes, surface_pixels
 from telecine_media.backends.pyav import internals
-from telecine_media.backends.pyav.hidden_frames import has_hidden_frame
-from telecine_media.backends.pyav.runs import RunDecoder
+from telecine_media.backends.pyav.decoder import RunDecoder
 from telecine_media.backends.pyav.source import Source, use_source
 from telecine_media.errors import InvalidRequest
 from telecine_media.index import Track
-from telecine_media.workers.device_slot import DeviceFrame, Plane
 
-_MOST_SURFACES = 32  # NVDEC's own limit.
+_MAX_SURFACES = 32  # NVDEC's own limit.
 _OTHER_SURFACES = 4  # The one that a frame is mapped to, and FFmpeg's copies of wanted frames.
 _CODECS_WITH_STATUS = ("h264", "hevc")  # NVDEC reports damage in no others.
 _POLL_SECONDS = 0.0002
+_VP9_SUPERFRAME_MARKER = 0b110
+_AV1_FRAME_UNITS = (3, 6)  # OBU_FRAME_HEADER and OBU_FRAME.
 
 
 class NvdecSource(Source):
-    """It has a codec context of its own, because the container's would decode AV1 on the CPU."""
+    """An open video with a hardware decoder.
+
+    It has a codec context of its own, because the container's would decode AV1 on the CPU.
+    """
 
     def __init__(self, path: str, track: Track, cuda_stream: int) -> None:
         super().__init__(path, track)
@@ -64,8 +67,8 @@ class NvdecSource(Source):
         self._unchecked = None
 
     def decode(self, packet: "Packet[Any] | None", is_wanted: bool = True) -> list[VideoFrame]:
-        # A hidden frame would keep its packet's mark, and be dropped when a wanted one shows it.
-        if packet and not is_wanted and not has_hidden_frame(self.track.codec, packet):
+        # A hidden frame would inherit the discard flag, and be lost when a wanted packet shows it.
+        if packet and not is_wanted and not _has_hidden_frame(self.track.codec, packet):
             internals.discard(packet)
         frames = self._frames(packet)
         # Each picture is checked once the next is queued, so that the engine always has work.
@@ -82,7 +85,7 @@ class NvdecSource(Source):
         return frames
 
     def _check(self, picture: internals.Picture) -> None:
-        """NVDEC patches up a damaged picture, and FFmpeg never asks whether it had to."""
+        """Raises if NVDEC concealed damage in the picture, which FFmpeg never asks."""
         if self.track.codec not in _CODECS_WITH_STATUS:
             return
         while (is_damaged := cuda.is_damaged(*picture)) is None:
@@ -92,9 +95,11 @@ class NvdecSource(Source):
 
 
 class NvdecDecoder(RunDecoder):
+    """Decodes on one NVDEC engine, and copies out only the wanted frames."""
+
     gpu_codecs = "h264", "hevc", "vp9", "av1"
     gpu_layout = "nv12"
-    gpu_surfaces = _MOST_SURFACES + _OTHER_SURFACES
+    gpu_surfaces = _MAX_SURFACES + _OTHER_SURFACES
 
     @staticmethod
     def missing_from_host() -> str | None:
@@ -132,3 +137,32 @@ class NvdecDecoder(RunDecoder):
             raise InvalidRequest("nvdec does not decode a video whose format changes part-way")
         nv12 = [Plane(p.buffer_ptr, p.line_size, width, p.height) for p in frame.planes]
         return DeviceFrame("nv12", height, width, nv12, source.cuda_stream)
+
+
+def _has_hidden_frame(codec: str, packet: "Packet[Any]") -> bool:
+    """Whether a VP9 or AV1 packet holds a frame for a later packet to show.
+
+    A packet shows exactly one frame, so any others in it are hidden.
+    """
+    if codec == "vp9":
+        return bytes(packet)[-1] >> 5 == _VP9_SUPERFRAME_MARKER
+    return codec == "av1" and _av1_frame_count(bytes(packet)) > 1
+
+
+def _av1_frame_count(data: bytes) -> int:
+    count = position = 0
+    while position < len(data):
+        header = data[position]
+        if (header >> 3) & 15 in _AV1_FRAME_UNITS:
+            count += 1
+        if not header & 2:  # With no size field, the unit runs to the end.
+            break
+        position += 2 if header & 4 else 1  # The header may have an extension byte.
+        size = 0
+        for place, byte in enumerate(data[position : position + 8]):  # LEB128.
+            size |= (byte & 127) << 7 * place
+            position += 1
+            if byte < 128:
+                break
+        position += size
+    return count

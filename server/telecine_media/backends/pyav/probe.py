@@ -13,13 +13,13 @@ from telecine_media.backends.pyav.container import (
     check_codec,
     demux,
     open_container,
-    read_only,
-    reporting_damage,
+    select_stream,
+    translate_ffmpeg_errors,
 )
+from telecine_media.backends.pyav.integrity import check_not_truncated
 from telecine_media.backends.pyav.packets import Packets, read_packets
 from telecine_media.errors import InvalidRequest, OverLimit
 from telecine_media.index import FrameIndex, Track
-from telecine_media.integrity import check_whole
 from telecine_media.limits import MAX_SIDE
 
 # Codecs with one frame in each packet. Others have hidden, packed or empty frames.
@@ -29,28 +29,29 @@ _TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts", "ivf"}
 
 
 def probe(path: str) -> FrameIndex:
-    with reporting_damage():
+    with translate_ffmpeg_errors():
         with open_container(path) as container:
             kind = container.format.name.split(",")[0]
-            check_whole(path, kind)
-            track, first_pts, step = _first_look(container)
+            check_not_truncated(path, kind)
+            track, first_pts, step = _read_track(container)
         if first_pts is not None and _packets_are_timed_frames(track, kind):
             packets = read_packets(path, track.stream)
-            if packets and (index := _from_packets(track, packets, first_pts, step)):
+            index = _from_packets(track, packets, first_pts, step) if packets else None
+            if index:
                 return index
         return _by_decoding(path, track, step)
 
 
 def first_frame_seconds(path: str) -> float:
-    """On the container's clock, which its other streams share."""
+    """The first frame's time on the container's clock, which its other streams share."""
     with open_container(path) as container:
-        track, first_pts, _ = _first_look(container)
+        track, first_pts, _ = _read_track(container)
     return float((first_pts or 0) * Fraction(*track.time_base))
 
 
-def _first_look(container: InputContainer) -> tuple[Track, int | None, int]:
-    """The track, its first frame's time, and the usual time between frames."""
-    stream = read_only(container, _best_video_stream(container).index)
+def _read_track(container: InputContainer) -> tuple[Track, int | None, int]:
+    """Returns the track, its first frame's time, and the usual time between frames."""
+    stream = select_stream(container, _best_video_stream(container).index)
     if max(stream.width, stream.height) > MAX_SIDE:
         raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_SIDE} pixels a side")
     # Only a decoded frame tells the rotation, and where the decodable frames begin.
@@ -94,7 +95,7 @@ def _best_video_stream(container: InputContainer) -> VideoStream:
 
 
 def _from_packets(track: Track, packets: Packets, first_pts: int, step: int) -> FrameIndex | None:
-    """None where timestamps repeat or jump back, as in recordings joined end to end."""
+    """Returns None where timestamps repeat or jump back, as in recordings joined end to end."""
     shown = ~packets.discarded & (packets.pts >= first_pts)
     pts, keyframes = np.sort(packets.pts[shown]), packets.pts[packets.keyframe]
     ordered = np.diff(np.sort(packets.pts)).all() and (np.diff(keyframes) > 0).all()
@@ -108,7 +109,7 @@ def _by_decoding(path: str, track: Track, step: int) -> FrameIndex:
     stamps: list[int | None] = []
     is_keyframe, duration = [], 0
     with open_container(path) as container:
-        packets = demux(container, read_only(container, track.stream))
+        packets = demux(container, select_stream(container, track.stream))
         for frame in (frame for packet in packets for frame in packet.decode()):
             stamps.append(frame.pts)
             is_keyframe.append(frame.key_frame)

@@ -16,10 +16,10 @@ from telecine_media.backends.decoder_cache import DecoderCache
 from telecine_media.backends.pyav.container import (
     demux,
     open_container,
-    read_only,
-    reporting_damage,
+    select_stream,
+    translate_ffmpeg_errors,
 )
-from telecine_media.backends.pyav.ffmpeg_log import refusing_complaints
+from telecine_media.backends.pyav.ffmpeg_log import check_ffmpeg_log
 from telecine_media.errors import InvalidRequest
 from telecine_media.index import Track
 from telecine_media.signature import Signature
@@ -29,6 +29,8 @@ _SEEK_MARGINS_SECONDS = (0, 1, 10)
 
 
 class Source:
+    """An open video file with its FFmpeg decoder."""
+
     def __init__(self, path: str, track: Track) -> None:
         self._path, self.track = path, track
         self._open()
@@ -50,18 +52,18 @@ class Source:
         """Called after a seek, which has already flushed the container's own codec context."""
 
     def decode(self, packet: "Packet[Any] | None", is_wanted: bool = True) -> list[VideoFrame]:
-        """None drains the decoder. The frame of a packet that is not wanted may be left out."""
+        """Decodes a packet, or drains the decoder for None. An unwanted frame may be left out."""
         frames = self._frames(packet)
         self.frames_decoded += len(frames)
         return frames
 
     def _frames(self, packet: "Packet[Any] | None") -> list[VideoFrame]:
-        with refusing_complaints(self.codec.name):
+        with check_ffmpeg_log(self.codec.name):
             return self.codec.decode(packet)
 
     def _open(self) -> None:
         self.container: InputContainer = open_container(self._path)
-        self.stream = read_only(self.container, self.track.stream)
+        self.stream = select_stream(self.container, self.track.stream)
         # Runs are spread over the cores. A file that cannot be split into runs gets threads,
         # except in HEVC, whose threads report no damage.
         self.stream.thread_count = 1 if self.track.seekable or self.track.codec == "hevc" else 0
@@ -114,19 +116,21 @@ def _unreferenced_frames_are_marked(stream: VideoStream) -> bool:
 def use_source(
     cache: DecoderCache, path: str, make: Callable[[], Source], new_cost: int
 ) -> Iterator[Source]:
-    """A decoder is never reused for another file: one that has seen a slightly different size, or
-    has failed, can spoil the next video.
+    """Lends a cached source for this version of the file, or a new one.
+
+    A decoder is never reused for another file: one that has seen a slightly different size, or
+    has failed, can corrupt the next video.
     """
     try:
         key = path, Signature.of(Path(path))
     except OSError as error:
         raise InvalidRequest(f"the file cannot be opened: {error.strerror}") from error
-    with reporting_damage(), cache.use(key, make, new_cost) as source:
+    with translate_ffmpeg_errors(), cache.use(key, make, new_cost) as source:
         yield source
 
 
 class CpuSources:
-    """Keeps the last few files open."""
+    """Keeps a CPU worker's last few files open."""
 
     def __init__(self) -> None:
         self._cache = DecoderCache(_OPEN_FILES)

@@ -1,4 +1,4 @@
-"""Encodes pictures as a video, for the decoders' start-up check and the demo's clips."""
+"""Encodes images as a video, for the decoders' start-up check and the demo's clips."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,7 +14,7 @@ _BT709 = 1  # Its number in ITU-T H.273.
 
 def write_video(
     path: Path,
-    pictures: Iterable[NDArray[np.uint8]],
+    images: Iterable[NDArray[np.uint8]],
     fps: int,
     codec: str = "libx264",
     pixel_format: str = "yuv420p",
@@ -22,17 +22,17 @@ def write_video(
     container_options: dict[str, str] | None = None,
     bt709: bool = False,
 ) -> None:
-    """Each picture is [height, width, 3] RGB. The file's extension picks the container."""
+    """Each image is [height, width, 3] RGB. The file's extension picks the container."""
     with av.open(f"file:{path}", "w", container_options=container_options) as container:
         stream = container.add_stream(codec, rate=fps, options=options)
         assert isinstance(stream, VideoStream)
         stream.pix_fmt = pixel_format
         if bt709:
             stream.codec_context.colorspace = _BT709
-        for number, picture in enumerate(pictures):
+        for number, image in enumerate(images):
             if not number:
-                stream.height, stream.width = picture.shape[:2]
-            frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
+                stream.height, stream.width = image.shape[:2]
+            frame = av.VideoFrame.from_ndarray(image, format="rgb24")
             if bt709:
                 frame = frame.reformat(format=pixel_format, dst_colorspace=Colorspace.ITU709)
             container.mux(stream.encode(frame))

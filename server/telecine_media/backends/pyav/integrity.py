@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from telecine_media.errors import InvalidRequest
 
-_OTHER_THINGS = {
+_NON_VIDEO_SIGNATURES = {
     rb"\Z": "empty",
     rb"RIFF....WAVE|ID3|fLaC|\xff[\xf1\xf3\xf9\xfb]": "sound only, with no video track",
     rb"\x89PNG|\xff\xd8\xff|RIFF....WEBP": "a still image",
@@ -20,22 +20,28 @@ _OTHER_THINGS = {
     rb"version https://git-lfs": "a Git LFS pointer, and not the file that it stands for",
     rb"#EXTM3U|ffconcat": "a playlist, and playlists are not followed",
 }
-_MOST_PIECES = 10**6
+_MAX_BOXES = 10**6
 _SEGMENT = b"\x18\x53\x80\x67"
 _TS_SYNC = b"G"
 
 
-def what_else(path: str) -> str | None:
+def identify_non_video(path: str) -> str | None:
+    """Says what the file is, if its first bytes show that it is not a video."""
     with Path(path).open("rb") as file:
         start = file.read(64)
-    return next((what for sign, what in _OTHER_THINGS.items() if re.match(sign, start, re.S)), None)
+    for signature, description in _NON_VIDEO_SIGNATURES.items():
+        if re.match(signature, start, re.S):
+            return description
+    return None
 
 
-def check_whole(path: str, container: str) -> None:
-    if is_cut := _CHECKS.get(container):
-        with Path(path).open("rb") as file:
-            if is_cut(file, size := file.seek(0, os.SEEK_END)):
-                raise InvalidRequest(f"the video is truncated: it stops part-way, at {size} bytes")
+def check_not_truncated(path: str, container: str) -> None:
+    if container not in _IS_TRUNCATED:
+        return
+    with Path(path).open("rb") as file:
+        size = file.seek(0, os.SEEK_END)
+        if _IS_TRUNCATED[container](file, size):
+            raise InvalidRequest(f"the video is truncated: it stops part-way, at {size} bytes")
 
 
 def _read(file: BinaryIO, position: int, count: int) -> bytes:
@@ -43,10 +49,10 @@ def _read(file: BinaryIO, position: int, count: int) -> bytes:
     return file.read(count)
 
 
-def _mp4(file: BinaryIO, size: int) -> bool:
+def _mp4_is_truncated(file: BinaryIO, size: int) -> bool:
     """Phones append data of their own, so only a box that holds video counts as cut."""
     position = 0
-    for _ in range(_MOST_PIECES):
+    for _ in range(_MAX_BOXES):
         header = _read(file, position, 16)
         length = int.from_bytes(header[:4])
         length = int.from_bytes(header[8:]) if length == 1 else length
@@ -56,9 +62,10 @@ def _mp4(file: BinaryIO, size: int) -> bool:
     return False
 
 
-def _matroska(file: BinaryIO, size: int) -> bool:
+def _matroska_is_truncated(file: BinaryIO, size: int) -> bool:
     start = _read(file, 0, 256)
-    if (at := start.find(_SEGMENT) + len(_SEGMENT)) < len(_SEGMENT) or at >= len(start):
+    at = start.find(_SEGMENT) + len(_SEGMENT)  # Of the segment's length, a variable-width integer.
+    if _SEGMENT not in start or at >= len(start):
         return False
     width = 9 - start[at].bit_length()
     unknown = (1 << 7 * width) - 1  # As a live recording leaves it.
@@ -66,33 +73,34 @@ def _matroska(file: BinaryIO, size: int) -> bool:
     return length != unknown and at + width + length > size
 
 
-def _avi(file: BinaryIO, size: int) -> bool:
+def _avi_is_truncated(file: BinaryIO, size: int) -> bool:
     position = 0
     while (header := _read(file, position, 8))[:4] == b"RIFF":
-        if (length := int.from_bytes(header[4:], "little")) == 0xFFFFFFFF:  # Written to a pipe.
+        length = int.from_bytes(header[4:], "little")
+        if length == 0xFFFFFFFF:  # Written to a pipe.
             return False
         position += 8 + length
     return position > size
 
 
-def _flv(file: BinaryIO, size: int) -> bool:
+def _flv_is_truncated(file: BinaryIO, size: int) -> bool:
     """Each tag is followed by its own length."""
     length = int.from_bytes(_read(file, size - 4, 4))
     return length > size or int.from_bytes(_read(file, size - 3 - length, 3)) + 11 != length
 
 
-def _transport_stream(file: BinaryIO, size: int) -> bool:
-    """It states no length, so only a cut inside a packet shows."""
+def _transport_stream_is_truncated(file: BinaryIO, size: int) -> bool:
+    """A transport stream states no length, so only a cut inside a packet shows."""
     return not any(
         _read(file, size - last, 1) == _read(file, size - last - step, 1) == _TS_SYNC
         for last, step in ((188, 188), (188, 192), (204, 204))
     )
 
 
-_CHECKS: dict[str, Callable[[BinaryIO, int], bool]] = {
-    "mov": _mp4,
-    "matroska": _matroska,
-    "avi": _avi,
-    "flv": _flv,
-    "mpegts": _transport_stream,
+_IS_TRUNCATED: dict[str, Callable[[BinaryIO, int], bool]] = {
+    "mov": _mp4_is_truncated,
+    "matroska": _matroska_is_truncated,
+    "avi": _avi_is_truncated,
+    "flv": _flv_is_truncated,
+    "mpegts": _transport_stream_is_truncated,
 }

@@ -164,7 +164,7 @@ async def test_a_cancel_leaves_the_process_and_its_decoders_alone(driver, video)
             reading.cancel()
             await asyncio.wait([reading])
             driver.inject(function, "works")
-            await reader.pool.settle()
+            await reader.pool.drain()
             assert driver.calls(MAP) - maps < 30  # The two jobs had 15 frames each.
             assert await decoders_of_right_frames(reader, video) == "nvdec"
         assert gpu_processes() == [process]

@@ -1,4 +1,4 @@
-"""Lets a worker's long loops show that they are moving, so that only a stalled one is killed."""
+"""Lets a worker's long loops report their progress, so that only a stalled one is killed."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,15 +12,17 @@ _EVERY_SECONDS = 0.5
 _listener = ContextVar[Callable[[], None]]("listener", default=lambda: None)
 
 
-def listen(listener: Callable[[], None]) -> None:
-    """Have this thread's loops call the listener now and then."""
+def set_listener(listener: Callable[[], None]) -> None:
+    """Sets the function that this thread's loops call about twice a second."""
     _listener.set(listener)
 
 
-def beating(items: Iterable[T]) -> Iterator[T]:
+def with_heartbeat(items: Iterable[T]) -> Iterator[T]:
+    """Yields the items, and calls the listener between them when a beat is due."""
     due = time.monotonic() + _EVERY_SECONDS
     for item in items:
-        if (now := time.monotonic()) > due:
+        now = time.monotonic()
+        if now > due:
             due = now + _EVERY_SECONDS
             _listener.get()()
         yield item

@@ -1,52 +1,83 @@
-"""Passes one frame at a time from a GPU decoder to the server, through device memory and CUDA IPC.
+"""Slots pass one array at a time from a worker to the server, through memory that both can see.
 
-The server owns the memory and the worker maps it, so a worker's death cannot fault the server's
-context. It comes from the driver, so the settings of torch's allocator do not matter.
+The worker writes the array and sends a description. The server copies it out and acknowledges.
+
+A GPU decoder's slot is device memory, shared by CUDA IPC. The server owns that memory and the
+worker maps it, so a worker's death cannot fault the server's context. It comes straight from the
+driver, so the settings of torch's allocator do not matter.
 """
 
+import mmap
+import os
+import tempfile
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from telecine_media.backends import cuda
+from telecine_media.backends.gpu import DeviceFrame, Layout, frame_bytes
 from telecine_media.errors import InvalidRequest, first_line
 
 if TYPE_CHECKING:
     import torch
 
-# "ycbcr" is 4:4:4, with each pixel's three samples together.
-Layout = Literal["i420", "nv12", "ycbcr"]
+Description = dict[str, Any]
 
 
-def frame_bytes(layout: Layout, height: int, width: int) -> int:
-    return 3 * height * width // (1 if layout == "ycbcr" else 2)
+def anonymous_file() -> int:
+    """Opens memory with no name, so that none is left behind however the processes end."""
+    if hasattr(os, "memfd_create"):
+        return os.memfd_create("telecine-frames")
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
 
 
-class Plane(NamedTuple):
-    address: int
-    pitch: int
-    width: int  # In bytes.
-    rows: int
+class HostSlot:
+    """Either end of a slot in host memory, which grows to fit the largest array."""
+
+    def __init__(self, descriptor: int, pin_memory: bool = False) -> None:
+        self._descriptor, self._pin_memory = descriptor, pin_memory
+        self._host: mmap.mmap | None = None
+
+    def write(self, array: NDArray[Any]) -> Description:
+        if array.nbytes > os.fstat(self._descriptor).st_size:
+            os.ftruncate(self._descriptor, array.nbytes)
+        description = {"shape": array.shape, "dtype": array.dtype.name}
+        self._host_view(description)[...] = array
+        return description
+
+    def read(self, description: Description) -> "NDArray[Any] | torch.Tensor":
+        view = self._host_view(description)
+        if not (self._pin_memory and view.dtype == np.uint8):
+            return view.copy()
+        import torch
+
+        # The GPU fetches from pinned memory by itself, while the CPU goes on.
+        pinned = torch.empty(view.shape, dtype=torch.uint8, pin_memory=True)
+        return pinned.copy_(torch.from_numpy(view))
+
+    def close(self) -> None:
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+        self._descriptor, self._host = -1, None
+
+    def _host_view(self, description: Description) -> NDArray[Any]:
+        size = os.fstat(self._descriptor).st_size
+        if self._host is None or len(self._host) < size:
+            self._host = mmap.mmap(self._descriptor, size)
+        return np.ndarray(description["shape"], description["dtype"], buffer=self._host)
 
 
-class DeviceFrame(NamedTuple):
-    """A library's frame on the GPU. It is valid until the decoder is asked for the next."""
-
-    layout: Layout
-    height: int
-    width: int
-    planes: Sequence[Plane]
-    stream: int  # The copy goes on this stream, after the work that makes the frame.
-
-
-class SlotWriter:
-    """The worker's end."""
+class DeviceSlotWriter:
+    """The worker's end of a slot in device memory."""
 
     def __init__(self, handle: str, nbytes: int) -> None:
         self._address, self._nbytes = cuda.import_memory(bytes.fromhex(handle)), nbytes
 
-    def write(self, frame: DeviceFrame) -> dict[str, Any]:
+    def write(self, frame: DeviceFrame) -> Description:
         if sum(plane.width * plane.rows for plane in frame.planes) > self._nbytes:
             raise InvalidRequest("a frame is larger than the video's first")
         target = self._address
@@ -57,7 +88,7 @@ class SlotWriter:
         return {"layout": frame.layout, "height": frame.height, "width": frame.width}
 
 
-class FrameMemory:
+class FrameAllocator:
     """Makes the server's copies of GPU frames: on the device up to a limit, and then pinned."""
 
     def __init__(self, limit: int) -> None:
@@ -69,7 +100,7 @@ class FrameMemory:
         self._stream = torch.cuda.Stream(priority=-1)
 
     def copy(self, address: int, layout: Layout, height: int, width: int) -> "torch.Tensor":
-        """The frame as planes, complete, and safe to use on the default stream."""
+        """Returns a finished copy of the frame as planes, safe to use on the default stream."""
         import torch
 
         nbytes = frame_bytes(layout, height, width)
@@ -81,7 +112,7 @@ class FrameMemory:
         except torch.OutOfMemoryError:
             return self._copy(address, layout, height, width, on_device=False)
         else:
-            # Or its memory could go to the next copy while a queued kernel still has to read it.
+            # This keeps its memory from the next copy while a queued kernel still has to read it.
             frame.record_stream(torch.cuda.default_stream())
             self._add(nbytes)
             weakref.finalize(frame, self._add, -nbytes)
@@ -102,6 +133,7 @@ class FrameMemory:
             if not on_device:
                 self._stream.synchronize()
             if layout != "i420":
+                # Separate the interleaved samples in place: all three, or NV12's two of chroma.
                 interleaved, planes = (frame, 3) if layout == "ycbcr" else (frame[height:], 2)
                 interleaved.view(planes, -1).copy_(interleaved.view(-1, planes).T.contiguous())
             self._stream.synchronize()
@@ -109,7 +141,8 @@ class FrameMemory:
 
     def _reserve(self, nbytes: int) -> bool:
         with self._lock:
-            if fits := self.used + nbytes <= self.limit:
+            fits = self.used + nbytes <= self.limit
+            if fits:
                 self.used += nbytes
             return fits
 
@@ -118,11 +151,11 @@ class FrameMemory:
             self.used += nbytes
 
 
-class SlotReader:
-    """The server's end. Its methods block, and may run on any thread."""
+class DeviceSlotReader:
+    """The server's end of a slot in device memory. Its methods block, and suit any thread."""
 
-    def __init__(self, nbytes: int, memory: FrameMemory) -> None:
-        self._memory = memory
+    def __init__(self, nbytes: int, allocator: FrameAllocator) -> None:
+        self._allocator = allocator
         self._lock = threading.Lock()  # A cancelled read may still be running at the close.
         cuda.use_context()
         self._address = cuda.allocate(nbytes)
@@ -132,13 +165,13 @@ class SlotReader:
             self.close()
             raise
 
-    def read(self, description: dict[str, Any]) -> "torch.Tensor":
+    def read(self, description: Description) -> "torch.Tensor":
         with self._lock:
             if not self._address:
                 raise cuda.DeviceError("the decoder has stopped")
             cuda.use_context()
             try:
-                return self._memory.copy(self._address, **description)
+                return self._allocator.copy(self._address, **description)
             except RuntimeError as error:
                 raise cuda.DeviceError(f"a frame cannot be copied: {first_line(error)}") from error
 

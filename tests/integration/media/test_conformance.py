@@ -1,6 +1,10 @@
 """Every decoder gives the frames of a plain decode from the start, or says that it cannot."""
 
+import os
 import random
+from contextlib import AsyncExitStack
+from functools import cache, lru_cache
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -89,13 +93,51 @@ REQUIRED = {
 }
 
 
-@pytest_asyncio.fixture(scope="module", loop_scope="module", params=[*DECODERS, "pyav planes"])
-async def reader(request):
-    name, *planes = request.param.split()
-    if missing := decoder_class(name).missing_from_host():
-        pytest.skip(missing)
-    async with open_reader(name, True if planes else None) as reader:
-        yield reader
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def reader_of():
+    """Starts each decoder once, for the first test that uses it."""
+    readers = {}
+    async with AsyncExitStack() as stack:
+
+        async def get(decoder):
+            name, *planes = decoder.split()
+            if missing := decoder_class(name).missing_from_host():
+                pytest.skip(missing)
+            if decoder not in readers:
+                opening = open_reader(name, want_planes=True if planes else None)
+                readers[decoder] = await stack.enter_async_context(opening)
+            return readers[decoder]
+
+        yield get
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def reader(reader_of, decoder):
+    return await reader_of(decoder)
+
+
+# As a test's outermost mark, it has the decoders take a file in turn, and share its plain decode.
+each_decoder = pytest.mark.parametrize("decoder", [*DECODERS, "pyav planes"])
+plain_decode = lru_cache(1)(decode_from_start)
+
+
+@pytest.fixture(scope="module")
+def video(tmp_path_factory):
+    """Writes each file of ENCODED and REMUXED once."""
+    folder = tmp_path_factory.mktemp("videos")
+
+    @cache
+    def source(name):
+        return clip(folder / f"source-{name}", 150, **ENCODED[name])
+
+    @cache
+    def write(name):
+        if name in ENCODED:
+            return clip(folder / name, **ENCODED[name])
+        original = source("vp9.mp4" if "vp9" in name else "pyramid.mp4")
+        return remux(original, folder / name, **REMUXED[name])
+
+    return write
 
 
 async def read(reader, path, index, indices):
@@ -103,7 +145,7 @@ async def read(reader, path, index, indices):
     (name,) = reader.video_decoders
     try:
         reading = reader.frames(path, index, indices)
-        frames = [host_rgb(frame, index.track) async for frame in reading]
+        frames = [f if isinstance(f, np.ndarray) else f.cpu().numpy() async for f in reading]
     except InvalidRequest as error:
         assert name != "pyav" and path.name not in REQUIRED[name], error
         assert any(why in str(error) for why in ("does not decode", "colours", "keyframes"))
@@ -119,19 +161,25 @@ async def assert_conforms(reader, path):
     selections = [index.spread_evenly(7), sorted(choose.sample(range(count), min(count, 12)))]
     if count <= 150 and index.track.width < 700:
         selections += [list(range(count)), *([frame] for frame in range(min(count, 35)))]
-    plain_count, plain = decode_from_start(path, {0}.union(*selections))
+    plain_count, plain = plain_decode(path, frozenset({0}.union(*selections)))
     assert count == plain_count
+    checked = {}
     for indices in selections:
-        if (frames := await read(reader, path, index, indices)) is None:
+        frames = await read(reader, path, index, indices)
+        if frames is None:
             continue
         for number, frame in zip(indices, frames, strict=True):
-            assert frame.shape == (index.track.height, index.track.width, 3)
-            difference = frame.astype(int) - plain[number][0]
+            if np.array_equal(frame, checked.get(number)):
+                continue  # An earlier selection gave these very bytes.
+            rgb, expected = host_rgb(frame, index.track), plain[number][0]
+            assert rgb.shape == (index.track.height, index.track.width, 3)
             if reader.plan_decode(index.track).colour == "pyav-cpu":
-                assert not difference.any(), f"frame {number} of {indices}"
+                assert np.array_equal(rgb, expected), f"frame {number} of {indices}"
             else:  # swscale rounds down by a level or two, and DALI interpolates chroma.
+                difference = rgb.astype(np.int16) - expected
                 assert np.abs(difference @ LUMA).mean() < 2.2, f"frame {number} of {indices}"
                 assert np.abs(difference).mean() < 4
+            checked[number] = frame
         if index.track.seekable:
             times = [plain[number][1] - plain[0][1] for number in indices]
             assert index.timestamps(indices) == pytest.approx(times)
@@ -143,24 +191,20 @@ async def test_the_tolerance_tells_neighbouring_frames_apart(tmp_path):
     assert np.abs(steps @ LUMA).mean((1, 2)).min() > 2.5
 
 
-@pytest.mark.parametrize("name", ENCODED)
-async def test_codecs_and_containers(reader, tmp_path, name):
-    await assert_conforms(reader, clip(tmp_path / name, **ENCODED[name]))
+@each_decoder
+@pytest.mark.parametrize("name", [*ENCODED, *REMUXED])
+async def test_codecs_containers_and_edits(reader, video, name):
+    await assert_conforms(reader, video(name))
 
 
-@pytest.mark.parametrize("name", REMUXED)
-async def test_edited_files(reader, tmp_path, name):
-    encoding = ENCODED["vp9.mp4" if "vp9" in name else "pyramid.mp4"]
-    source = clip(tmp_path / "source.mp4", 150, **encoding)
-    await assert_conforms(reader, remux(source, tmp_path / name, **REMUXED[name]))
-
-
+@each_decoder
 async def test_recordings_joined_end_to_end(reader, tmp_path):
     parts = [clip(tmp_path / f"{seed}.ts", 30, seed=seed).read_bytes() for seed in (1, 2)]
     (tmp_path / "joined.ts").write_bytes(b"".join(parts))
     await assert_conforms(reader, tmp_path / "joined.ts")
 
 
+@each_decoder
 async def test_cover_art_and_a_second_track(reader, tmp_path):
     path = add_cover_and_track(clip(tmp_path / "main.mp4"), tmp_path / "tracks.mp4")
     assert (await reader.index(path)).frame_count == 60
@@ -170,14 +214,21 @@ async def test_cover_art_and_a_second_track(reader, tmp_path):
 @pytest.mark.parametrize("codec", ["libx264", "libvpx-vp9"])
 @pytest.mark.parametrize("full_range", [False, True], ids=["limited", "full"])
 @pytest.mark.parametrize("matrix", ["bt601", "bt709", "bt2020"])
+@each_decoder
 async def test_colours_are_those_that_were_encoded(reader, tmp_path, matrix, full_range, codec):
     path = colour_bars(tmp_path / "bars.mp4", matrix, full_range, codec)
-    for frame in await read(reader, path, await reader.index(path), [1]) or []:
-        assert np.abs(frame[80, 16::32].astype(int) - BARS).max() <= 5
+    index = await reader.index(path)
+    for frame in await read(reader, path, index, [1]) or []:
+        assert np.abs(host_rgb(frame, index.track)[80, 16::32].astype(int) - BARS).max() <= 5
 
 
-async def test_real_videos(reader, real_data):
-    videos = [path for path in sorted((real_data / "videos").iterdir()) if path.suffix != ".md"]
-    assert videos
-    for path in videos:
-        await assert_conforms(reader, path)
+def real_videos():
+    """With no data there is still one case, which skips, or fails if the folder is empty."""
+    folder = Path(os.environ.get("TELECINE_TEST_DATA", ""), "videos")
+    return sorted(path.name for path in folder.glob("*") if path.suffix != ".md") or ["missing"]
+
+
+@each_decoder
+@pytest.mark.parametrize("name", real_videos())
+async def test_real_videos(reader, real_data, name):
+    await assert_conforms(reader, real_data / "videos" / name)
