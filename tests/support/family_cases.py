@@ -1,4 +1,4 @@
-"""Queries for a tiny checkpoint, each with what plain transformers makes of it."""
+"""Queries for a tiny checkpoint, and the comparison of its answers with plain transformers'."""
 
 from dataclasses import replace
 
@@ -13,8 +13,9 @@ from tests.support.tiny_families import SQUARE
 
 TAKES_NO_VIDEO = "llava", "gemma3"
 GENERAL = "llava_onevision", "llava_next_video", *TAKES_NO_VIDEO
-# These processors would take every frame. The rest of the general route's videos are that short.
-# InternVL's is also given its image processor's settings, in place of its own wrong ones.
+# Without these options the two processors would take every frame. The general route needs none,
+# because its test video is short. InternVL's video processor ships with a wrong size and wrong
+# statistics, so it is also given those of the image processor.
 VIDEO_OPTIONS = {
     "qwen2_5_vl": {"fps": 2},
     "internvl": {"num_frames": 32, "size": SQUARE, **IMAGENET},
@@ -22,6 +23,7 @@ VIDEO_OPTIONS = {
 
 
 def family_cases(name, model, folder):
+    """Maps each kind of prompt that the architecture takes to a query and its reference answer."""
     # With full chroma, the pixel kernel starts from the same RGB as transformers does.
     count = 9 if name in GENERAL else 65
     video = Video(clip(folder / "clip.mp4", count, pixel_format="yuv444p"))
@@ -54,32 +56,50 @@ def family_cases(name, model, folder):
         }
         for parts in prompts.values()
     ]
-    return {
-        kind: (
-            Query([Message(parts)], max_tokens=3, logprobs=5, return_prompt_token_ids=True),
-            made,
-        )
-        for (kind, parts), made in zip(prompts.items(), reference_answers(model, jobs), strict=True)
-    }
+    queries = [
+        Query([Message(parts)], max_tokens=3, logprobs=5, return_prompt_token_ids=True)
+        for parts in prompts.values()
+    ]
+    pairs = zip(queries, reference_answers(model, jobs), strict=True)
+    return dict(zip(prompts, pairs, strict=True))
 
 
 def assert_matches(answer, expected, tolerance):
+    """Compares the prompt, and then each token and log-probability, with the reference answer.
+
+    Where the reference's best tokens are within `tolerance` of each other, the answer may have any
+    of those. If it takes another than the reference did, the comparison ends there, because the
+    two then continue different texts.
+    """
     assert answer.receipt.prompt_token_ids == expected["token_ids"]
-    assert answer.logprobs
     for token, likeliest in zip(answer.logprobs, expected["likeliest"], strict=False):
-        theirs = dict(map(tuple, likeliest))
-        ours = {each.token_id: each.logprob for each in token.likeliest}
-        assert ours == pytest.approx({each: theirs.get(each) or 0 for each in ours}, abs=tolerance)
-        if token.token_id != likeliest[0][0]:  # A near tie, after which the two answers part.
-            break
+        reference = dict(likeliest)
+        scores = {each.token_id: each.logprob for each in (token, *token.likeliest)}
+        assert scores.keys() <= reference.keys()
+        assert scores == pytest.approx({each: reference[each] for each in scores}, abs=tolerance)
+        best_token, best_score = likeliest[0]
+        assert reference[token.token_id] >= best_score - tolerance, "not the likeliest token"
+        if token.token_id != best_token:
+            return
+    assert len(answer.logprobs) == len(expected["likeliest"])
 
 
 def assert_parity(server, cases, tolerance):
+    """Compares every case with its reference. Returns the sampler of the plain queries."""
+    samplers = set()
     for query, expected in cases.values():
-        answer = server.client.generate(query)
-        assert_matches(answer, expected, tolerance)
-        # With no alternatives to list, telecine's kernels sample in place of vLLM's.
-        plain = server.client.generate(replace(query, logprobs=None))
-        gaps = (one.likeliest[0].logprob - one.likeliest[1].logprob for one in answer.logprobs)
-        assert plain.text == answer.text or min(gaps) < tolerance
-    return plain.receipt.sampler
+        listed = server.client.generate(query)
+        assert {len(token.likeliest) for token in listed.logprobs} == {query.logprobs}
+        assert_matches(listed, expected, tolerance)
+        # With no alternatives to list, telecine's kernels sample in place of vLLM's sampler.
+        plain = server.client.generate(replace(query, logprobs=0))
+        assert_matches(plain, expected, tolerance)
+        if _token_ids(plain) == _token_ids(listed):
+            assert (plain.thinking, plain.text) == (listed.thinking, listed.text)
+        samplers.add(plain.receipt.sampler)
+    (sampler,) = samplers
+    return sampler
+
+
+def _token_ids(answer):
+    return [token.token_id for token in answer.logprobs]

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ import pytest
 from telecine import Image, Message, Query, Video
 from tests.support.media import ball, ball_clip, clip
 from tests.support.plain_transformers import reference_answers
-from tests.support.servers import serving
+from tests.support.servers import eventually, serving
 from tests.support.tiny_model import REAL_MODEL
 
 # A model that is sure gives the same probabilities whatever its input, so this leaves it in doubt.
@@ -126,10 +127,20 @@ def test_the_kernel_answers_choices_inside_vllm(vllm_server, cases):
 
 
 def test_choices_are_right_in_a_batch_with_written_answers(vllm_server, cases):
-    writing = vllm_server.client.stream(query("Count from 1 to 500: 1, 2, 3,", max_tokens=500))
-    next(writing)
-    answers = [assert_parity(vllm_server.client, *cases[name]) for name in ("video", "image")]
-    writing.close()
+    def tokens_beyond_one_a_step():
+        """vLLM counts each step that samples. A step with two tokens had two requests in it."""
+        now = vllm_server.metrics()
+        tokens = now.growth_since(idle, "vllm:generation_tokens_total")
+        return tokens - now.growth_since(idle, "vllm:iteration_tokens_total_count")
+
+    eventually(lambda: vllm_server.metric("vllm:num_requests_running") == 0)
+    idle = vllm_server.metrics()
+    count = query("Count from 1 to 500: 1, 2, 3,", max_tokens=2000)
+    with closing(vllm_server.client.stream(count)) as writing:
+        next(writing)
+        answers = [assert_parity(vllm_server.client, *cases[name]) for name in ("video", "image")]
+        # The two were asked one after the other, so each shared its step with the written answer.
+        eventually(lambda: tokens_beyond_one_a_step() == 2, seconds=10)
     assert {answer.receipt.sampler for answer in answers} == {"triton"}
 
 
@@ -171,8 +182,11 @@ OTHER_REAL_VIDEOS = [
 ]
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("names", [SHORT_REAL_VIDEOS, OTHER_REAL_VIDEOS])
+@pytest.mark.parametrize(
+    "names",
+    [SHORT_REAL_VIDEOS, pytest.param(OTHER_REAL_VIDEOS, marks=pytest.mark.full)],
+    ids=["short", "others"],
+)
 def test_real_videos(vllm_server, transformers_server, real_data, names):
     queries = {name: query(Video(real_data / "videos" / name), QUESTION) for name in names}
     for case in references(queries).values():
