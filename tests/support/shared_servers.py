@@ -14,7 +14,8 @@ from tests.support.tiny_model import REAL_MODEL
 
 # The real model's tokens take 74 kB a frame, or twice that in float32. With these budgets a few
 # three-frame videos push an older one down a tier.
-SMALL_TIERS = "--device-cache-gb", "0.0005", "--host-cache-gb", "0.0014"
+TIER_BYTES = {"device": 500_000, "host": 920_000}
+_SMALL_TIERS = [f"--{tier}-cache-gb={size / 1e9}" for tier, size in TIER_BYTES.items()]
 
 # The group of each fixture. Groups start in this order, the longest first.
 _GROUPS = {
@@ -103,7 +104,7 @@ def server_pool(request, tmp_path_factory):
 @pytest.fixture
 def start_vllm_server(server_pool):
     """A function that returns `vllm_server`, and starts it again if the test has killed it."""
-    return lambda: server_pool.get("vllm", REAL_MODEL, "vllm", *SMALL_TIERS)
+    return lambda: server_pool.get("vllm", REAL_MODEL, "vllm", *_SMALL_TIERS)
 
 
 @pytest.fixture
@@ -115,7 +116,7 @@ def vllm_server(start_vllm_server):
 @pytest.fixture
 def transformers_server(server_pool):
     """SmolVLM2 with its real weights, on the reference engine."""
-    return server_pool.get("transformers", REAL_MODEL, "transformers", *SMALL_TIERS)
+    return server_pool.get("transformers", REAL_MODEL, "transformers", *_SMALL_TIERS)
 
 
 @pytest.fixture(params=["vllm", "transformers"])

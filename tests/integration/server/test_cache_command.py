@@ -2,18 +2,18 @@ import json
 
 from telecine import Video
 from tests.support.media import clip
-from tests.support.servers import serving, telecine
+from tests.support.servers import serving
 from tests.support.tiny_model import write_tiny_model
 
 DISK_ONLY = "--device-cache-gb", 0, "--host-cache-gb", 0
 
 
-def test_a_fine_tuned_checkpoint_hits_until_the_cache_is_cleared(tiny_model, tmp_path):
+def test_a_fine_tuned_checkpoint_hits_until_the_cache_is_cleared(tiny_model, cli, tmp_path):
     def source(server):
         return server.client.ask(video, "?", max_tokens=1).receipt.media[0].visual_cache
 
     def entries(*arguments):
-        shown = json.loads(telecine("cache", *arguments, "--cache-dir", cache, "--json").stdout)
+        shown = json.loads(cli("cache", *arguments, "--cache-dir", cache, "--json").stdout)
         return shown["tokens"]["entries"], shown["uploads"]["entries"]
 
     video, cache = Video(clip(tmp_path / "clip.mp4"), 2), tmp_path / "cache"
@@ -30,4 +30,4 @@ def test_a_fine_tuned_checkpoint_hits_until_the_cache_is_cleared(tiny_model, tmp
         assert entries("clear", "--uploads") == (0, 0)
         assert [source(server), source(server)] == ["miss", "disk"]
     assert (cache / "notes.txt").exists()
-    assert "1 entries" in telecine("cache", "--cache-dir", cache).stdout
+    assert "1 entries" in cli("cache", "--cache-dir", cache).stdout

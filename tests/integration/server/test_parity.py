@@ -1,6 +1,5 @@
 """The server gives the model's own answers: those of its processor and plain transformers."""
 
-import itertools
 import os
 from contextlib import closing
 from pathlib import Path
@@ -11,14 +10,13 @@ from telecine import Image, Message, Query, Video
 from tests.support.media import ball, ball_clip, clip
 from tests.support.plain_transformers import reference_answers
 from tests.support.servers import eventually, serving
+from tests.support.shared_servers import TIER_BYTES
 from tests.support.tiny_model import REAL_MODEL
 
 # A model that is sure gives the same probabilities whatever its input, so this leaves it in doubt.
 QUESTION = "What is shown?\nA. A person\nB. An animal\nC. A building\nD. A toy\nThe best answer is:"
 LETTERS = list("ABCD")
 TOLERANCE = 0.05
-
-_seeds = itertools.count(1000)
 
 
 def query(*parts, **options):
@@ -100,23 +98,29 @@ def test_the_tolerance_tells_videos_apart(cases):
     assert one != pytest.approx(other, abs=TOLERANCE)
 
 
-def test_cold_and_from_each_tier(server, cases, tmp_path):
-    def source():
-        return assert_parity(server.client, *cases["tiers"]).receipt.media[0].visual_cache
+def test_cold_and_from_each_tier(server, cases):
+    def ask(name):
+        (media,) = assert_parity(server.client, *cases[name]).receipt.media
+        return media
 
     def crowd_out(tier):
-        """Asks about new videos until more than all that the tier held has been evicted."""
-        growth, held = server.watch(), server.metric("telecine_cache_bytes", tier=tier)
-        while growth("telecine_cache_bytes", tier="disk") < held + 1:
-            video = Video(clip(tmp_path / "filler.mp4", 30, seed=next(_seeds)))
-            server.client.ask(video, "?", max_tokens=1)
-        assert growth("telecine_cache_evictions_total", tier=tier)
+        """Asks about other media until the tier cannot hold them and the video together.
 
-    assert [source(), source()] == ["miss", "device"]
-    crowd_out("device")
-    assert source() == "host"
-    crowd_out("host")
-    assert source() == "disk"
+        Other tests have encoded these already, and a hit on disk is copied to the faster tiers.
+        """
+        tokens, others = cold.visual_tokens, iter(["video", "other video", "image"])
+        while tokens * bytes_per_token <= TIER_BYTES[tier]:
+            tokens += ask(next(others)).visual_tokens
+
+    growth = server.watch()
+    cold = ask("tiers")
+    bytes_per_token = growth("telecine_cache_bytes", tier="disk") / cold.visual_tokens
+    assert [cold.visual_cache, ask("tiers").visual_cache] == ["miss", "device"]
+    for tier, below in ("device", "host"), ("host", "disk"):
+        growth = server.watch()
+        crowd_out(tier)
+        assert growth("telecine_cache_evictions_total", tier=tier)
+        assert ask("tiers").visual_cache == below
 
 
 def test_the_kernel_answers_choices_inside_vllm(vllm_server, cases):
