@@ -1,4 +1,7 @@
-"""The tiny checkpoints, stored as their published kin are. They need no published file."""
+"""Tiny checkpoints whose files are laid out like the published ones, quirks included.
+
+They are generated whole, so they need no published file.
+"""
 
 import json
 
@@ -9,22 +12,22 @@ from tests.support.tiny_families import (
     ARCHITECTURES,
     QWEN_PARTS,
     THINKING,
-    parts,
     template,
+    template_parts,
     write_checkpoint,
 )
 from tests.support.weights import write_qwen_weights
 
 IMAGENET = {"image_mean": IMAGENET_DEFAULT_MEAN, "image_std": IMAGENET_DEFAULT_STD}
-# Leaves only the answer of each of the assistant's turns.
-FORGETS_THINKING = (
+# A piece of chat template that drops the thinking from the assistant's earlier turns.
+DROP_EARLIER_THINKING = (
     "{% set kept = namespace(turns=[]) %}{% for turn in messages %}"
     "{% if turn.role == 'assistant' %}"
-    "{% set said %}" + parts("turn.content", *QWEN_PARTS) + "{% endset %}"
+    "{% set said %}" + template_parts("turn.content", *QWEN_PARTS) + "{% endset %}"
     "{% set turn = dict(turn, content=said.rpartition('</think>')[2].lstrip()) %}{% endif %}"
     "{% set kept.turns = kept.turns + [turn] %}{% endfor %}{% set messages = kept.turns %}"
 )
-OPENINGS = {
+ANSWER_PREFIXES = {
     "qwen3_5": THINKING,
     "qwen3_5_moe": THINKING,
     "qwen4_exp": THINKING,
@@ -44,18 +47,20 @@ def write_lookalike(name, folder, change=lambda model: None):
 
     processor.tokenizer.save_pretrained(folder)
     text = template(*QWEN_PARTS)
-    if name in OPENINGS:
-        text = FORGETS_THINKING + template(*QWEN_PARTS, OPENINGS[name])
-    files = {"config": _config(name, config), "chat_template": {"chat_template": text}}
+    if name in ANSWER_PREFIXES:
+        text = DROP_EARLIER_THINKING + template(*QWEN_PARTS, ANSWER_PREFIXES[name])
+    files = {"config": _published_config(name, config), "chat_template": {"chat_template": text}}
     for stem, settings in (files | _processor_settings(name)).items():
         (folder / f"{stem}.json").write_text(json.dumps(settings))
     return write_qwen_weights(folder, processor.tokenizer.eos_token_id, change)
 
 
-def _config(name, made):
-    config = made.to_diff_dict()
-    text, is_dense = config["text_config"], not hasattr(made.text_config, "num_experts")
-    config["architectures"] = [type(made).__name__.replace("Config", "ForConditionalGeneration")]
+def _published_config(name, generated):
+    config = generated.to_diff_dict()
+    text, is_dense = config["text_config"], not hasattr(generated.text_config, "num_experts")
+    config["architectures"] = [
+        type(generated).__name__.replace("Config", "ForConditionalGeneration")
+    ]
     config["tie_word_embeddings"] = text["tie_word_embeddings"] = is_dense
     text["vocab_size"] += 24  # The head has rows for which the tokenizer has no token.
     if name == "qwen2_5_vl":

@@ -33,7 +33,7 @@ def _qwen3_5(*sizes, value_heads):
 
 
 def _qwen2_5_vl(*sizes):
-    """Its text settings are at the top level."""
+    """Qwen2.5-VL's config has its text settings at the top level."""
     text = _text(*sizes, vocab_size=152064, max_position_embeddings=128000)
     text["rope_scaling"] = {"type": "mrope", "mrope_section": [16, 24, 24]}
     vision = {"depth": 32, "hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16}

@@ -41,6 +41,7 @@ def _with_paths(cases):
 
 
 def _answer(processor, model, messages, choices=(), max_tokens=0, options=None, template=None):
+    """The prompt's token ids, with the greedy answer or the probability of each choice."""
     import torch
 
     inputs = processor.apply_chat_template(
@@ -54,16 +55,16 @@ def _answer(processor, model, messages, choices=(), max_tokens=0, options=None, 
     )
     result = {"token_ids": inputs["input_ids"][0].tolist()}
     if max_tokens:
-        made = model.generate(
+        generated = model.generate(
             **inputs,
             max_new_tokens=max_tokens,
             do_sample=False,
             output_logits=True,
             return_dict_in_generate=True,
         )
-        new = made.sequences[0, len(result["token_ids"]) :]
+        new = generated.sequences[0, len(result["token_ids"]) :]
         result["text"] = processor.decode(new, skip_special_tokens=True).lstrip()
-        likeliest = torch.cat(made.logits).log_softmax(-1).topk(50)
+        likeliest = torch.cat(generated.logits).log_softmax(-1).topk(50)
         result["likeliest"] = [
             list(zip(ids, values, strict=True))
             for ids, values in zip(
@@ -77,11 +78,13 @@ def _answer(processor, model, messages, choices=(), max_tokens=0, options=None, 
         following = model(torch.tensor([[space]]), past_key_values=output.past_key_values)
         after_space = following.logits[0, -1].softmax(-1)
 
-        def start(text):
+        def probability_of_start(text):
             ids = processor.tokenizer.encode(text)
             return float(first[space] * after_space[ids[1]] if ids[0] == space else first[ids[0]])
 
-        masses = [start(choice) + start(" " + choice) for choice in choices]
+        masses = [
+            probability_of_start(choice) + probability_of_start(" " + choice) for choice in choices
+        ]
         result["probabilities"] = {
             choice: mass / sum(masses) for choice, mass in zip(choices, masses, strict=True)
         }

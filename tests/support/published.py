@@ -44,7 +44,7 @@ _VISION = {
 
 
 def write_published(name, data_folder, folder):
-    """`name` is one of PUBLISHED, and `data_folder` is the `real_data` fixture's."""
+    """Writes one of PUBLISHED. `data_folder` is the folder that TELECINE_TEST_DATA names."""
     root = data_folder / "checkpoints"
     folder.mkdir(parents=True, exist_ok=True)
     for source in *PUBLISHED[name], name:
@@ -83,7 +83,7 @@ def _shrunk(config):
 
 
 def _write_vocabulary(folder, size):
-    """The bytes, a token for each merge, and padding that keeps the added tokens' ids."""
+    """Rebuilds vocab.json from merges.txt, padded so that the added tokens keep their ids."""
     merges = (folder / "merges.txt").read_text().removesuffix("\n").split("\n")
     merged = (line.replace(" ", "") for line in merges if not line.startswith("#version"))
     tokens = [*dict.fromkeys([*sorted(ByteLevel.alphabet()), *merged])]

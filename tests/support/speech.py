@@ -15,6 +15,7 @@ def say():
 
 
 def speaker():
+    """Returns a function from a text to its speech, as 16-bit samples at RATE."""
     from huggingface_hub import hf_hub_download
     from piper import PiperVoice, SynthesisConfig
 
@@ -26,7 +27,10 @@ def speaker():
 
 
 def sounding_clip(path, sounds, seconds=4, first_frame=0, codec="pcm_s16le"):
-    """`sounds` maps a time on the container's clock to samples. Between them are no packets."""
+    """Writes a video with an audio track.
+
+    `sounds` maps a start time, on the container's clock, to samples. The gaps have no packets.
+    """
     import av  # Here, so that the GPU tests run on a host without PyAV.
 
     from tests.support.media import pictures

@@ -19,6 +19,8 @@ main()
 
 
 class Host(NamedTuple):
+    """A network namespace that plays one host. Put `enter` before a command to run it there."""
+
     namespace: str
     address: str
 
@@ -41,6 +43,7 @@ def _ip(words):
 
 @contextmanager
 def two_hosts():
+    """Yields two hosts on one bridge, or skips the test where they cannot be made."""
     # From the range set aside for testing networks.
     bridge, subnet = f"tc{os.getpid()}", f"198.18.{os.getpid() % 256}"
     try:
@@ -67,7 +70,7 @@ def two_hosts():
 
 @contextmanager
 def ray_cluster(hosts, env):
-    """Yields its address. Each host claims two GPUs, which Ray hands out without looking."""
+    """Yields the cluster's address. Each host claims two GPUs, and Ray does not check for them."""
     address = f"{hosts[0].address}:6379"
     with ExitStack() as stack:
         for host in hosts:

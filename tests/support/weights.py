@@ -7,10 +7,10 @@ import transformers as hf
 from safetensors.torch import save_file
 
 
-def random_model(config, sees=True, end=2, change=lambda model: None):
-    """`end` is the token that ends a turn. A greedy answer never picks it."""
+def random_model(config, multimodal=True, end=2, change=lambda model: None):
+    """Builds a model with seeded weights, whose greedy answers never pick the `end` token."""
     torch.manual_seed(0)
-    loader = hf.AutoModelForImageTextToText if sees else hf.AutoModelForCausalLM
+    loader = hf.AutoModelForImageTextToText if multimodal else hf.AutoModelForCausalLM
     model = loader.from_config(config).float()
     with torch.no_grad():
         # At the usual scale, attention would be even, and positions would hardly matter.
@@ -24,7 +24,10 @@ def random_model(config, sees=True, end=2, change=lambda model: None):
 
 
 def write_qwen_weights(folder, end, change=lambda model: None):
-    """For the folder's config.json, which `save_pretrained` would rewrite and so hide faults."""
+    """Writes weights for the folder's config.json, under Qwen's published names.
+
+    `save_pretrained` would rewrite the config, and so hide faults in reading the published form.
+    """
     config = hf.AutoConfig.from_pretrained(folder)
     weights = {}
     for name, weight in random_model(config, end=end, change=change).state_dict().items():
@@ -32,8 +35,8 @@ def write_qwen_weights(folder, end, change=lambda model: None):
             name = re.sub(r"^model\.(?=visual)|language_model\.", "", name)
         if config.model_type == "qwen3_vl_moe" and ".experts." in name:
             weight = weight.transpose(1, 2)
-        stays_wide = name.endswith("A_log") or not weight.is_floating_point()
-        weights[name] = (weight if stays_wide else weight.bfloat16()).contiguous()
+        keeps_dtype = name.endswith("A_log") or not weight.is_floating_point()
+        weights[name] = (weight if keeps_dtype else weight.bfloat16()).contiguous()
     if config.tie_word_embeddings:
         del weights["lm_head.weight"]
         # A tied head would only repeat the last token, so the final norm negates half its output.

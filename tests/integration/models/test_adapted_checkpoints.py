@@ -87,7 +87,9 @@ def quantise(source, folder, pattern):
 @pytest.mark.parametrize("tower_too", [False, True])
 def test_a_quantised_checkpoint(checkpoint, cases, tmp_path, tower_too):
     """A quantised tower is vLLM's to run, so that checkpoint takes the general route."""
-    layers = ["o_proj", "down_proj", *["attn.proj"] * tower_too]
+    layers = ["o_proj", "down_proj"]
+    if tower_too:
+        layers.append("attn.proj")
     model = quantise(checkpoint("qwen3_vl"), tmp_path / "model", layers)
     # Under Triton's interpreter, vLLM's own Qwen3-VL gives NaN for a video in bfloat16.
     dtype = "float32" if tower_too else "auto"

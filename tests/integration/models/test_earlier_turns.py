@@ -56,7 +56,8 @@ def test_token_ids_are_the_processors(request, source, name):
     @settings(max_examples=40)
     @given(conversations(*TAGS, THOUGHT), st.booleans(), variables)
     def compare(turns, has_system, variables):
-        turns = [("system", ["Be brief."])] * has_system + turns
+        if has_system:
+            turns = [("system", ["Be brief."]), *turns]
         assert ours(family, turns, **variables) == processors(family, turns, **variables)
 
     compare()

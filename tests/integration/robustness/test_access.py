@@ -92,7 +92,8 @@ def test_tls(small_model, tmp_path, mutual):
     own, known = (certificate(tmp_path, name, authority) for name in ("server", "client"))
     (tmp_path / "token").write_text(f"{TOKEN}\r\n")
     options = "--token-file", tmp_path / "token", "--tls-cert", own[0], "--tls-key", own[1]
-    options += ("--tls-client-ca", authority[0]) * mutual
+    if mutual:
+        options += "--tls-client-ca", authority[0]
 
     def answers(address, *files):
         with Client(address, Credentials(TOKEN, *files)) as client:
@@ -105,7 +106,8 @@ def test_tls(small_model, tmp_path, mutual):
     with everywhere(small_model, tmp_path, *options) as server:
         address = here(server.address)
         assert answers(address, authority[0], *known)
-        assert answers(address, authority[0]) == answers(address, authority[0], *stranger) != mutual
+        assert answers(address, authority[0]) == (not mutual)
+        assert answers(address, authority[0], *stranger) == (not mutual)
         assert not answers(address, stranger[0], *known)
         assert not answers(address.removeprefix("tls://"))
         context = ssl.create_default_context(cafile=authority[0])

@@ -9,7 +9,7 @@ CONTEXT_BYTES = 400 * 2**20
 
 
 class Allocator:
-    """Unlike torch's own it keeps no free blocks, so it shows no fragmentation."""
+    """Counts allocated bytes against a limit. It keeps no free blocks, so it never fragments."""
 
     def __init__(self):
         self.total = self.limit = self.allocated = self.peak = 0

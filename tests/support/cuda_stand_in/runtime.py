@@ -20,7 +20,7 @@ _handles = count()
 
 
 class Event:
-    """All work is done at once, so there is never anything to wait for."""
+    """A CUDA event that is always complete, because the stand-in does all work at once."""
 
     def __init__(self, *arguments, **options):
         pass
@@ -86,7 +86,7 @@ def resize(gib):
 
 
 def install(gib=80):
-    """For this thread and every later one. Triton's interpreter must be on."""
+    """Installs the stand-in in this thread and every later one. It needs Triton's interpreter."""
     resize(gib)
     torch._C._ensureCUDADeviceGuardSet()
     torch.__future__.set_overwrite_module_params_on_conversion(True)
