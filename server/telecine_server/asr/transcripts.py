@@ -60,7 +60,7 @@ class Transcripts:
         self._device_bytes = device_bytes
         self._identities = Memo[tuple[Path, str]](1)
         self._flights = SingleFlight[list[SpeechSegment]]()
-        self._turns = asyncio.Semaphore(_AT_ONCE)
+        self._slots = asyncio.Semaphore(_AT_ONCE)
         self._thread = ThreadPoolExecutor(1, "speech")
         self._whisper: Whisper | None = None
         self._made, self._found = map(metrics.TRANSCRIPTS.labels, ("made", "disk"))
@@ -92,7 +92,7 @@ class Transcripts:
                 self._found.inc()
                 return found
             self._folder.remove(key)
-        async with self._turns:
+        async with self._slots:
             with Stopwatch().stage("transcribe"):
                 made = await file.if_unchanged(self._make(file, weights))
         self._made.inc()

@@ -17,12 +17,16 @@ from telecine_server.asr.windows import Window
 log = logging.getLogger(__name__)
 
 # The thresholds of Whisper's own decoder, for audio without speech and for text that loops.
-_NO_SPEECH, _LOG_PROBABILITY, _COMPRESSION = 0.6, -1.0, 2.4
+_NO_SPEECH = 0.6
+_LOG_PROBABILITY = -1.0
+_COMPRESSION = 2.4
 _GPU_BATCH, _CPU_BATCH = 8, 4
 _WORKING_BYTES = 2 * 2**30
 
 
 class Whisper:
+    """A loaded Whisper model: on the GPU if its share has room, and otherwise on the CPU."""
+
     def __init__(self, folder: Path, device: torch.device, device_bytes: int) -> None:
         """`device_bytes` is its share of the GPU's memory."""
         weights = sum(file.stat().st_size for file in folder.glob("*.safetensors"))
@@ -36,7 +40,7 @@ class Whisper:
             folder, dtype=torch.float16 if on_gpu else torch.float32, use_safetensors=True
         ).to(device)
         encoder = self._model.get_encoder()
-        encoder.forward = _remembering_last(encoder.forward)
+        encoder.forward = _cache_last_call(encoder.forward)
 
     @torch.inference_mode()
     def transcribe(self, windows: Sequence[Window]) -> list[SpeechSegment]:
@@ -63,15 +67,18 @@ class Whisper:
             for piece in pieces:
                 text = self._processor.decode(piece["tokens"], skip_special_tokens=True).strip()
                 start, end = (min(float(piece[edge]), window.seconds) for edge in ("start", "end"))
-                if text and text != previous and start < end and not _loops(text):
+                if text and text != previous and start < end and not _is_repetitive(text):
                     start, end = (round(window.start + edge, 3) for edge in (start, end))
                     segments.append(SpeechSegment(start=start, end=end, text=text))
                 previous = text
         return segments
 
 
-def _remembering_last(encode: Callable[..., Any]) -> Callable[..., Any]:
-    """transformers encodes the same audio for its language, its text, and the test for speech."""
+def _cache_last_call(encode: Callable[..., Any]) -> Callable[..., Any]:
+    """Reuses the encoder's last result for the same input.
+
+    transformers encodes a batch three times: for its language, its text, and the test for speech.
+    """
     last: tuple[torch.Tensor, Any] | None = None
 
     @wraps(encode)
@@ -84,5 +91,5 @@ def _remembering_last(encode: Callable[..., Any]) -> Callable[..., Any]:
     return once
 
 
-def _loops(text: str) -> bool:
+def _is_repetitive(text: str) -> bool:
     return len(text.encode()) > _COMPRESSION * len(zlib.compress(text.encode()))

@@ -15,6 +15,8 @@ _SILENT_PEAK = 0.001  # -60 dB. Given silence, Whisper makes words up.
 
 
 class Window(NamedTuple):
+    """Up to 30 seconds of audio, and the time at which it starts."""
+
     start: float
     samples: NDArray[np.float32]
 
@@ -24,7 +26,10 @@ class Window(NamedTuple):
 
 
 def windows(audio: BinaryIO) -> Iterator[Window]:
-    """Each ends at the quietest moment of its last seconds, so seldom inside a word."""
+    """Yields the audio in windows, skipping the silence before each.
+
+    A window ends at the quietest moment of its last seconds, so it seldom cuts a word.
+    """
     position = 0
     while True:
         audio.seek(position * SAMPLE.itemsize)
@@ -32,10 +37,13 @@ def windows(audio: BinaryIO) -> Iterator[Window]:
         if not len(samples):
             return
         audible = np.abs(samples) > _SILENT_PEAK
-        silence = int(audible.argmax()) if audible.any() else len(samples)
+        if not audible.any():
+            position += len(samples)
+            continue
         # Whisper would time the first words from the start of the silence before them.
-        if silence > _PAUSE or not audible.any():
-            position += silence - _PAUSE if audible.any() else silence
+        silence = int(audible.argmax())
+        if silence > _PAUSE:
+            position += silence - _PAUSE
             continue
         if len(samples) == WINDOW:
             loudness = np.square(samples[-_SEARCHED:]).reshape(-1, _PAUSE).sum(axis=1)

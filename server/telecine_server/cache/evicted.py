@@ -1,8 +1,8 @@
-"""Remembers what the disk lately had no room for, so that a loop over too much does not flush it.
+"""Remembers the disk cache's evictions, so that a benchmark larger than it still gets hits.
 
 With plain LRU, the rerun of a benchmark twice the budget evicts each entry just before it is
-wanted. Here an entry that comes back takes no room from any that was used after it, so the part
-that the first run left stays, and hits. An entry never seen before is always let in.
+wanted. Here an evicted entry that comes back may not evict one that was used after it, so the part
+that the first run left stays, and hits. An entry never seen before is always admitted.
 """
 
 import os
@@ -13,12 +13,13 @@ from pathlib import Path
 
 from telecine_server.storage.folder import listing, private_folder
 
-_REMEMBERED = 65536
-_ONE_VISIT_NS = 600 * 10**9  # The questions on a video are one use of it, not several.
+_MAX_KEYS = 65536
+# Uses this close together, such as the questions on one video, count as a single use.
+_SAME_USE_NS = 600 * 10**9
 
 
-class Evicted:
-    """An empty file for each key, whose modification time is the key's last use."""
+class EvictionHistory:
+    """Stores each evicted key as an empty file, whose modification time is the key's last use."""
 
     def __init__(self, path: Path) -> None:
         self._path = private_folder(path)
@@ -30,7 +31,7 @@ class Evicted:
         with suppress(OSError):
             (self._path / key).touch()
             os.utime(self._path / key, ns=(last_use_ns, last_use_ns))
-        if len(self._keys) > _REMEMBERED:
+        if len(self._keys) > _MAX_KEYS:
             self.forget(next(iter(self._keys)))
 
     def forget(self, key: str) -> None:
@@ -38,11 +39,11 @@ class Evicted:
             (self._path / key).unlink(missing_ok=True)
 
     def may_replace(self, key: str, oldest_use_ns: int) -> bool:
-        """Whether this key, wanted now, should push out the least recently used entry."""
+        """Whether this key, wanted now, should evict the least recently used entry."""
         if key not in self._keys:
             return True
         last_use, now = self._keys[key], time.time_ns()
-        if now - last_use < _ONE_VISIT_NS:
+        if now - last_use < _SAME_USE_NS:
             return False
         self.remember(key, now)
-        return last_use - oldest_use_ns > _ONE_VISIT_NS
+        return last_use - oldest_use_ns > _SAME_USE_NS

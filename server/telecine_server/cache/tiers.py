@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from telecine_server import metrics
-from telecine_server.cache.evicted import Evicted
+from telecine_server.cache.evicted import EvictionHistory
 from telecine_server.models.checkpoint import digest
 from telecine_server.storage.budget import Budget
 from telecine_server.storage.folder import Folder
@@ -23,6 +23,8 @@ _HEADER_BYTES = 256
 
 
 class Tier(ABC):
+    """One level of the visual-token cache."""
+
     def __init__(self, name: str, budget: Budget) -> None:
         self.name, self.budget = name, budget
         metrics.CACHE_BYTES.labels(name).set_function(lambda: budget.used)
@@ -34,10 +36,15 @@ class Tier(ABC):
 
     @abstractmethod
     async def put(self, key: str, tokens: torch.Tensor) -> None:
-        """Keep the tokens if they fit. Do not cancel it: a draft must outlive its writer."""
+        """Stores the tokens if they fit.
+
+        Do not cancel it: that would remove a draft file while a thread is still writing it.
+        """
 
 
 class MemoryTier(Tier):
+    """Keeps tensors in host memory or on the GPU."""
+
     def __init__(self, name: str, device: torch.device, limit: int) -> None:
         super().__init__(name, Budget(limit, self._evict))
         self._device = device
@@ -60,11 +67,11 @@ class MemoryTier(Tier):
 
 
 class DiskTier(Tier):
-    """One safetensors file for each entry, named by its key and carrying a checksum."""
+    """Keeps each entry as a safetensors file, named by its key and carrying a checksum."""
 
     def __init__(self, cache_dir: Path, limit: int) -> None:
         path = cache_dir / f"tokens-v{FORMAT_VERSION}"
-        self._evicted = Evicted(cache_dir / "evicted-v1")
+        self._history = EvictionHistory(cache_dir / "evicted-v1")
         self._evictions = metrics.CACHE_EVICTIONS.labels("disk")
         self._folder = Folder(path, limit, self._note_eviction)
         super().__init__("disk", self._folder.budget)
@@ -84,20 +91,20 @@ class DiskTier(Tier):
         size = tokens.nbytes + _HEADER_BYTES
         if size > self.budget.limit:
             return
-        oldest = self._folder.first_to_go(size)
-        if oldest is not None and not self._evicted.may_replace(key, oldest):
+        oldest = self._folder.next_victim_last_use(size)
+        if oldest is not None and not self._history.may_replace(key, oldest):
             return
         try:
             with self._folder.draft() as draft:
                 await asyncio.to_thread(_write, draft, key, tokens)
                 if self._folder.publish(draft, key):
-                    self._evicted.forget(key)
+                    self._history.forget(key)
         except (OSError, SafetensorError) as error:
             log.warning("visual tokens were not written to disk: %s", error)
 
     def _note_eviction(self, key: str, last_use_ns: int) -> None:
         self._evictions.inc()
-        self._evicted.remember(key, last_use_ns)
+        self._history.remember(key, last_use_ns)
 
 
 def _header(key: str, tokens: torch.Tensor) -> dict[str, str]:

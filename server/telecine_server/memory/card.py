@@ -13,6 +13,8 @@ SOLD_SIZES = {16: 14.5, 24: 22.0, 32: 31.3, 40: 39.4, 48: 44.4, 80: 79.1, 96: 94
 
 
 class Card(NamedTuple):
+    """A GPU's memory, in bytes."""
+
     total: int
     free: int  # Once the server has its CUDA context.
 
@@ -23,6 +25,7 @@ class Card(NamedTuple):
 
     @classmethod
     def sold_as(cls, gb: float) -> "Card":
+        """Estimates the memory of an idle card that is sold with this many GB."""
         sizes = {0: 0.0, **SOLD_SIZES}
         within = min(gb, max(sizes))
         usable = np.interp(within, list(sizes), list(sizes.values())) + 0.98 * (gb - within)

@@ -20,7 +20,7 @@ _LONGEST_CONTEXT = 2**24
 
 
 class Batch(NamedTuple):
-    """The size of vLLM's steps, by its names."""
+    """The limits on one of vLLM's steps, named as its options are."""
 
     max_num_batched_tokens: int
     max_num_seqs: int
@@ -28,7 +28,10 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Footprint:
-    """In bytes on each GPU. The defaults are those of a dense model of 8 billion parameters."""
+    """A model's memory needs, in bytes on each GPU.
+
+    The defaults are those of a dense model of 8 billion parameters.
+    """
 
     weights: Weights
     runs_tower: bool = False  # Whether the server runs the tower, and not vLLM.
@@ -54,7 +57,10 @@ class Footprint:
         )
 
     def kv_cache(self, tokens: int, batch: Batch) -> int:
-        """For one sequence. vLLM keeps two copies of a linear state, and rounds up to blocks."""
+        """The KV cache of one sequence.
+
+        A linear state counts three times: vLLM keeps two copies of it, and rounds up to blocks.
+        """
         windowed = min(tokens, self.window + batch.max_num_batched_tokens)
         return (
             tokens * self.kv_per_token
@@ -63,10 +69,12 @@ class Footprint:
         )
 
     def tokens_in(self, kv_cache: int, batch: Batch) -> int:
+        """The longest sequence that a KV cache of this size holds."""
         lengths = range(1, _LONGEST_CONTEXT + 1)
         return bisect_right(lengths, kv_cache, key=lambda tokens: self.kv_cache(tokens, batch))
 
     def served_with(self, dtype: str, vllm_options: Mapping[str, Any]) -> "Footprint":
+        """The needs after the dtype, quantisation and parallelism are applied."""
         option = vllm_options.get
         width = 2 if dtype == "float32" else 1
         tensor, pipeline = option("tensor_parallel_size", 1), option("pipeline_parallel_size", 1)

@@ -16,7 +16,7 @@ _GOOD_CONTEXT = 32768
 _AMPLE_KV_TOKENS = 262144  # For a model with a shorter context, so that many queries still fit.
 
 _PLAIN_UTILIZATION, _PLAIN_BATCH = 0.92, Batch(2048, 256)  # The defaults of `vllm serve`.
-_SHARE_OF_PLAIN = 0.85
+_SHARE_OF_PLAIN = 0.85  # No increase may take the KV cache below this share of `vllm serve`'s.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class PlanOptions:
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """In bytes. The defaults are the least that the server runs with."""
+    """Each part's share of a GPU's memory, in bytes. The defaults are the minimum to run with."""
 
     card: Card
     model: Footprint
@@ -46,6 +46,7 @@ class MemoryPlan:
 
     @cached_property
     def needs(self) -> Footprint:
+        """The model's footprint under these options."""
         return self.model.served_with(self.options.dtype, self.options.vllm_options)
 
     @property
@@ -58,7 +59,7 @@ class MemoryPlan:
 
     @property
     def spare(self) -> int:
-        """For fragmentation, and for the code of the server's kernels."""
+        """The bytes left free for fragmentation, and for the code of the server's kernels."""
         return int(GIB / 4 + self.card.total / 128)
 
     @property
@@ -94,7 +95,7 @@ class MemoryPlan:
 
     @property
     def kv_cache(self) -> int:
-        """Negative where the weights do not fit."""
+        """The bytes left for vLLM's KV cache. It is negative if the weights do not fit."""
         return self.vllm - (self.weights - self.tower_weights) - self.needs.activations(self.batch)
 
     @property
@@ -152,7 +153,10 @@ def plan_memory(card: Card, model: Footprint, options: PlanOptions) -> MemoryPla
 
 
 def _increases(plan: MemoryPlan) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Most useful first. Each comes with the tokens that the KV cache must still hold after it."""
+    """Yields increases to the plan's shares, most useful first.
+
+    Each comes with the number of tokens that the KV cache must still hold after it.
+    """
     options, needs = plan.options, plan.needs
     plain = _PLAIN_UTILIZATION * plan.card.total - plan.weights - needs.activations(_PLAIN_BATCH)
     near_plain = min(

@@ -13,12 +13,12 @@ _FEWEST_TOKENS = 512
 def refusal(plan: MemoryPlan) -> str:
     card = plan.card
     needed = card.free - plan.kv_cache + plan.needs.kv_cache(plan.required_context, plan.batch)
-    advice = " or ".join(_remedies(plan))
-    return (
+    message = (
         f"it needs {gib(needed)} of GPU memory for {gib(plan.weights)} of weights and a context of "
         f"{plan.required_context} tokens, and {gib(card.free)} of {gib(card.total)} is free"
-        + (f". It would fit with {advice}" if advice else "")
     )
+    advice = " or ".join(_remedies(plan))
+    return f"{message}. It would fit with {advice}" if advice else message
 
 
 def _remedies(plan: MemoryPlan) -> Iterator[str]:
@@ -39,8 +39,12 @@ def _remedies(plan: MemoryPlan) -> Iterator[str]:
         yield "--kv-cache-dtype fp8"
     if fits(quantization="fp8"):
         yield "--quantization fp8"
-    if gpus := next((count for count in (2, 4, 8) if fits(tensor_parallel_size=count)), None):
-        yield f"--tensor-parallel {gpus}"
-    larger = (gb for gb in SOLD_SIZES if Card.sold_as(gb).total > total)
-    if size := next((gb for gb in larger if fits(Card.sold_as(gb))), None):
-        yield f"a card of {size} GB"
+    for gpus in 2, 4, 8:
+        if fits(tensor_parallel_size=gpus):
+            yield f"--tensor-parallel {gpus}"
+            break
+    for gb in SOLD_SIZES:
+        card = Card.sold_as(gb)
+        if card.total > total and fits(card):
+            yield f"a card of {gb} GB"
+            break

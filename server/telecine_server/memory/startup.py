@@ -18,7 +18,7 @@ from telecine_server.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-# With one of these the user has sized vLLM's memory, and vLLM's own measurement is the judge.
+# With one of these the user has sized vLLM's memory, so vLLM decides whether the model fits.
 _SIZED_BY_USER = {"gpu_memory_utilization", "kv_cache_memory_bytes", "num_gpu_blocks_override"}
 _RANGES = {
     "cpu_offload_gb": (0, 10**6),
@@ -68,7 +68,7 @@ def plan_or_refuse(
 
 
 def _check_numbers(vllm_options: Mapping[str, Any]) -> None:
-    """The plan reads these before vLLM has checked them."""
+    """Checks the options that the plan reads before vLLM has checked them."""
     for name, (least, most) in _RANGES.items():
         value = vllm_options.get(name, least)
         if not (isinstance(value, int | float) and least <= value <= most):
@@ -76,7 +76,10 @@ def _check_numbers(vllm_options: Mapping[str, Any]) -> None:
 
 
 def limit_server(plan: MemoryPlan) -> None:
-    """Past its share, an allocation fails here, and never later in vLLM. The tower is loaded."""
+    """Caps this process's GPU memory at its share. Call it once the tower is loaded.
+
+    An allocation beyond the share then fails in the server, and cannot make vLLM fail later.
+    """
     torch.cuda.empty_cache()
     limit = torch.cuda.memory_reserved() + plan.server + _ALLOCATOR_SLACK
     torch.cuda.set_per_process_memory_fraction(min(limit / plan.card.total, 1.0))

@@ -13,7 +13,7 @@ _IGNORE_LISTS = "ignore", "ignored_layers", "llm_int8_skip_modules", "modules_to
 
 
 class Weights(NamedTuple):
-    """In bytes, with 16 bits for whatever is not quantised."""
+    """A model's weights in bytes, counting 16 bits for whatever is not quantised."""
 
     vision: int
     language: int
@@ -21,8 +21,8 @@ class Weights(NamedTuple):
 
 
 def count_weights(config: Any, trust_remote_code: bool) -> Weights:
-    sees = hasattr(config, "vision_config")
-    loader = AutoModelForImageTextToText if sees else AutoModelForCausalLM
+    has_vision = hasattr(config, "vision_config")
+    loader = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
     with torch.device("meta"):
         model = loader.from_config(config, trust_remote_code=trust_remote_code)
     embeddings = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
@@ -38,7 +38,8 @@ def count_weights(config: Any, trust_remote_code: bool) -> Weights:
             language += 2 * weight.numel()
         elif quantisation:
             bits = _bits(quantisation, name.removesuffix(".weight"))
-            language += weight.numel() * (bits + _SCALE_BITS * (bits < 8)) / 8
+            scale_bits = _SCALE_BITS if bits < 8 else 0
+            language += weight.numel() * (bits + scale_bits) / 8
         else:
             language += 2 * weight.numel()
             quantisable += 2 * weight.numel()
@@ -46,14 +47,14 @@ def count_weights(config: Any, trust_remote_code: bool) -> Weights:
 
 
 def _bits(quantisation: Mapping[str, Any], layer: str) -> int:
-    """Where the config does not say, it is taken as 4, so that no model is wrongly refused."""
+    """A layer's bits per weight. The default is 4, so that no model is wrongly refused."""
     if any(
-        _names(pattern, layer) for key in _IGNORE_LISTS for pattern in quantisation.get(key) or ()
+        _matches(pattern, layer) for key in _IGNORE_LISTS for pattern in quantisation.get(key) or ()
     ):
         return 16
     if groups := quantisation.get("config_groups"):
         for group in groups.values():
-            if any(_names(target, layer) for target in group["targets"]):
+            if any(_matches(target, layer) for target in group["targets"]):
                 return int((group.get("weights") or {}).get("num_bits", 16))
         if ".experts" not in layer:  # transformers joins the experts, which then have other names.
             return 16
@@ -62,7 +63,7 @@ def _bits(quantisation: Mapping[str, Any], layer: str) -> int:
     return int(quantisation.get("bits") or (8 if is_8_bit else 4))
 
 
-def _names(pattern: str, layer: str) -> bool:
+def _matches(pattern: str, layer: str) -> bool:
     if pattern.startswith("re:"):
         return bool(re.match(pattern.removeprefix("re:"), layer))
     return pattern == "Linear" or fnmatch(f".{layer}.", f"*.{pattern}.*")

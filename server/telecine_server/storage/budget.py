@@ -6,7 +6,10 @@ from contextlib import contextmanager
 
 
 class Budget:
-    """Evicts the least recently used entries that are not pinned. For one thread only."""
+    """Counts entries' bytes, and evicts the least recently used that are not pinned.
+
+    It is not thread-safe.
+    """
 
     def __init__(self, limit: int, on_evict: Callable[[str], None]) -> None:
         self.limit = limit
@@ -16,7 +19,7 @@ class Budget:
         self._pins: Counter[str] = Counter()
 
     def admit(self, key: str, size: int) -> bool:
-        """Make room for the entry and count it. If it cannot fit, evict nothing and say so."""
+        """Makes room for the entry and counts it, or returns False and evicts nothing."""
         if key in self._sizes:
             self.touch(key)
             return True
@@ -47,7 +50,7 @@ class Budget:
 
     @contextmanager
     def pin(self, key: str) -> Iterator[None]:
-        """Keep the entry from eviction, whether it is here already or admitted meanwhile."""
+        """Keeps the entry from eviction, whether it is here already or admitted meanwhile."""
         self._pins[key] += 1
         try:
             yield

@@ -11,8 +11,9 @@ from pathlib import Path
 from telecine_server.storage.budget import Budget
 
 _DRAFT = ".draft-"
-_NEW_DRAFT_SECONDS = 10  # A library that writes one under a hidden name of its own takes no lock.
-_SHARE_OF_TIME_COUNTING = 0.02
+# A hidden file this new is kept even if it is unlocked: a library's temporary file takes no lock.
+_NEW_DRAFT_SECONDS = 10
+_RESCAN_SHARE_OF_TIME = 0.02
 
 
 def private_folder(path: Path) -> Path:
@@ -22,7 +23,7 @@ def private_folder(path: Path) -> Path:
 
 
 def listing(path: Path) -> list[tuple[str, os.stat_result]]:
-    """Least recently used first. Another server may be removing files meanwhile."""
+    """Lists the files, least recently used first. Another server may be removing some meanwhile."""
     found = []
     for entry in os.scandir(path):
         with suppress(FileNotFoundError):
@@ -31,6 +32,12 @@ def listing(path: Path) -> list[tuple[str, os.stat_result]]:
 
 
 class Folder:
+    """An LRU store of files that several servers may share.
+
+    A file is written as a hidden draft and published by renaming it, so readers see only whole
+    files. A file's modification time records its last use.
+    """
+
     def __init__(
         self, path: Path, limit: int, on_evict: Callable[[str, int], None] | None = None
     ) -> None:
@@ -38,13 +45,14 @@ class Folder:
         self._path = private_folder(path)
         self._on_evict = on_evict
         self.budget = Budget(limit, self._evict)
-        self._next_count = 0.0
+        self._next_rescan = 0.0
         if limit:  # A server run with this folder turned off leaves it as it is.
-            self._count()
+            self._rescan()
 
-    def _count(self) -> None:
-        """Catch up with what other servers have written and removed, as often as is cheap."""
-        if (started := time.monotonic()) < self._next_count:
+    def _rescan(self) -> None:
+        """Counts what other servers have written and removed, unless that was done just now."""
+        started = time.monotonic()
+        if started < self._next_rescan:
             return
         files = dict(listing(private_folder(self._path)))
         for name in self.budget.keys() - files.keys():
@@ -54,17 +62,17 @@ class Folder:
                 self._remove_if_abandoned(name, stat)
             elif name not in self.budget.keys():  # noqa: SIM118
                 self.budget.admit(name, stat.st_size)
-        self._next_count = started + (time.monotonic() - started) / _SHARE_OF_TIME_COUNTING
+        self._next_rescan = started + (time.monotonic() - started) / _RESCAN_SHARE_OF_TIME
 
     def _remove_if_abandoned(self, name: str, stat: os.stat_result) -> None:
-        """A draft's lock goes when its maker dies."""
+        """Removes a draft whose writer has died, and so no longer holds its lock."""
         if time.time() - stat.st_mtime > _NEW_DRAFT_SECONDS:
             with suppress(OSError), (self._path / name).open("r+b") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self.remove(name)
 
     def find(self, name: str) -> Path | None:
-        """The file, which now counts as just used."""
+        """Returns the file's path if it is here, and marks it as just used."""
         path = self._path / name
         try:
             os.utime(path)
@@ -75,13 +83,13 @@ class Folder:
         return path
 
     def among(self, names: Iterable[str]) -> set[str]:
-        """Those that are here, without counting as used."""
+        """Returns the names that are here, without marking them as used."""
         return {name for name in names if (self._path / name).exists()}
 
     @contextmanager
     def draft(self) -> Iterator[Path]:
-        """An empty file that no reader sees, removed on leaving unless it was published."""
-        self._count()
+        """Creates an empty hidden file, and removes it after the block unless it was published."""
+        self._rescan()
         descriptor, name = tempfile.mkstemp(prefix=_DRAFT, dir=self._path)
         try:
             with suppress(OSError):  # Some network file systems have no locks.
@@ -98,7 +106,7 @@ class Folder:
             yield self.budget.admit(draft.name, size)
 
     def publish(self, draft: Path, name: str) -> bool:
-        """Give a finished draft its name, if the budget has room for it."""
+        """Gives a finished draft its name, if the budget has room for it."""
         self.budget.forget(draft.name)
         admitted = self.budget.admit(name, draft.stat().st_size)
         if admitted:
@@ -110,9 +118,9 @@ class Folder:
         with suppress(FileNotFoundError):
             (self._path / name).unlink()
 
-    def first_to_go(self, size: int) -> int | None:
-        """The last use of the first file that one of this size would push out, if any."""
-        self._count()
+    def next_victim_last_use(self, size: int) -> int | None:
+        """When the first file that one of this size would evict was last used, if there is one."""
+        self._rescan()
         while name := self.budget.next_victim(size):
             try:
                 return (self._path / name).stat().st_mtime_ns
