@@ -12,7 +12,7 @@ from telecine_media.backends.pyav.write import write_video
 from telecine_media.index import FrameIndex, Track
 
 
-def pictures(count, width=192, height=160, seed=0):
+def textured_frames(count, width=192, height=160, seed=0):
     """Smooth moving texture: it gets B-frames, and no two frames are alike."""
     noise = np.random.default_rng(seed).integers(0, 256, (12, 12, 3), np.uint8)
     texture = np.asarray(Image.fromarray(noise).resize((width, height), Image.Resampling.BICUBIC))
@@ -22,7 +22,7 @@ def pictures(count, width=192, height=160, seed=0):
 
 def clip(path, count=60, fps=10, seed=0, size=(192, 160), **encoding):
     encoding.setdefault("options", {"g": "15", "bf": "3", "sc_threshold": "0"})
-    write_video(path, pictures(count, *size, seed), fps, **encoding)
+    write_video(path, textured_frames(count, *size, seed), fps, **encoding)
     if encoding.get("codec") == "libsvtav1":
         # Run as root, it makes its caller a real-time thread. Servers started later would inherit
         # that, and their polling loops would starve each other.
@@ -40,9 +40,9 @@ def x265(parameters):
 
 
 def ball(colour, x=160, size=(320, 240)):
-    picture = Image.new("RGB", size, "white")
-    ImageDraw.Draw(picture).circle((x, size[1] / 2), size[1] / 3, colour)
-    return picture
+    image = Image.new("RGB", size, "white")
+    ImageDraw.Draw(image).circle((x, size[1] / 2), size[1] / 3, colour)
+    return image
 
 
 def ball_clip(path, colour, seconds=3):

@@ -33,12 +33,12 @@ def sounding_clip(path, sounds, seconds=4, first_frame=0, codec="pcm_s16le"):
     """
     import av  # Here, so that the GPU tests run on a host without PyAV.
 
-    from tests.support.media import pictures
+    from tests.support.media import textured_frames
 
     with av.open(path, "w") as container:
         video = container.add_stream("libx264", rate=1, width=192, height=160)
         audio = container.add_stream(codec, rate=RATE, layout="mono")
-        for second, picture in enumerate(pictures(seconds)):
+        for second, picture in enumerate(textured_frames(seconds)):
             frame = av.VideoFrame.from_ndarray(picture, format="rgb24")
             frame.pts = first_frame + second
             container.mux(video.encode(frame))

@@ -9,7 +9,7 @@ from telecine_server.encode.device_pixels import DevicePixels
 from telecine_server.encode.host_pixels import HostPixels
 from telecine_server.models.family import ModelOptions
 from telecine_server.models.load import load_family
-from tests.support.media import pictures, plain_index
+from tests.support.media import plain_index, textured_frames
 from tests.support.tiny_model import write_tiny_model
 
 
@@ -24,7 +24,7 @@ def test_an_images_layout_is_what_the_processor_makes_of_its_pixels(family, widt
 
 @pytest.mark.parametrize(("width", "height"), [(1280, 720), (191, 333)])
 def test_video_pixels_are_the_processors(family, width, height):
-    frames = torch.from_numpy(np.stack(list(pictures(1, width, height))))
+    frames = torch.from_numpy(np.stack(list(textured_frames(1, width, height))))
     frames[:, :, ::16] = 235  # Hard edges, where filters differ most.
     index = plain_index([0], stored_width=width, stored_height=height)
     steps = family.video_layout(index, [0], (height, width)).steps
