@@ -26,17 +26,17 @@ def _shapes() -> Iterator[tuple[dict[str, int], torch.Tensor, torch.Tensor]]:
             yield {"rows": rows, "vocabulary": vocabulary, "hidden": size}, hidden, head
 
 
-def _draws(rows: int, cut: bool) -> SamplingTensors:
-    settings = [TEMPERATURE, *((TOP_K, TOP_P) if cut else (torch.inf, 1)), 0]
+def _sampling_tensors(rows: int, filtered: bool) -> SamplingTensors:
+    settings = [TEMPERATURE, *((TOP_K, TOP_P) if filtered else (torch.inf, 1)), 0]
     numbers = torch.arange(rows, device=DEVICE)
     return SamplingTensors(
         numbers.int(), numbers, torch.tensor([settings] * rows, device=DEVICE), numbers
     )
 
 
-def _pytorch(logits: torch.Tensor, cut: bool) -> torch.Tensor:
+def _pytorch(logits: torch.Tensor, filtered: bool) -> torch.Tensor:
     scores = logits.float() / TEMPERATURE
-    if not cut:
+    if not filtered:
         return (scores - torch.empty_like(scores).exponential_().log()).argmax(-1)
     scores, tokens = scores.topk(TOP_K)
     weights = scores.softmax(-1)
@@ -44,13 +44,13 @@ def _pytorch(logits: torch.Tensor, cut: bool) -> torch.Tensor:
     return tokens.gather(1, (weights / torch.empty_like(weights).exponential_()).argmax(-1, True))
 
 
-def _peers(draws: SamplingTensors, cut: bool) -> dict[str, Sampler]:
+def _peers(sampling: SamplingTensors, filtered: bool) -> dict[str, Sampler]:
     """None of them also gives the log-probability, as ours does."""
     compiled = torch.compile(_pytorch, dynamic=True, disable=not ON_GPU)
-    peers: dict[str, Sampler] = {"pytorch": partial(compiled, cut=cut)}
+    peers: dict[str, Sampler] = {"pytorch": partial(compiled, filtered=filtered)}
     if not ON_GPU:
         return peers
-    temperature, top_k, top_p, _ = draws.settings.T.contiguous()
+    temperature, top_k, top_p, _ = sampling.settings.T.contiguous()
     top_k = top_k.int()
     with suppress(ImportError):
         from vllm.v1.sample.ops import topk_topp_sampler as ops
@@ -59,30 +59,30 @@ def _peers(draws: SamplingTensors, cut: bool) -> dict[str, Sampler]:
         def vllm(logits: torch.Tensor, flashinfer: bool = False) -> torch.Tensor:
             """The steps of vLLM's own Sampler."""
             scores = logits.float()
-            apply_temperature(scores, draws.slots, temperature)
+            apply_temperature(scores, sampling.slots, temperature)
             if flashinfer:
                 return ops.flashinfer_sample(scores, top_k, top_p)
-            if cut:
+            if filtered:
                 scores = ops.apply_top_k_top_p(scores, top_k, top_p)
-            noise = draws.seeds, draws.positions
-            return gumbel_sample(scores, draws.slots, temperature, *noise, False, False)
+            noise = sampling.seeds, sampling.positions
+            return gumbel_sample(scores, sampling.slots, temperature, *noise, False, False)
 
         peers["vllm"] = vllm
-        if cut and ops.flashinfer_sampler_supported():
+        if filtered and ops.flashinfer_sampler_supported():
             peers["vllm_flashinfer"] = partial(vllm, flashinfer=True)
     return peers
 
 
-def _race(hidden: torch.Tensor, head: torch.Tensor, cut: bool) -> dict[str, float]:
+def _race(hidden: torch.Tensor, head: torch.Tensor, filtered: bool) -> dict[str, float]:
     def after_cublas(sampler: Sampler) -> float:
         return milliseconds(lambda: sampler(hidden @ head.T))
 
-    draws = _draws(len(hidden), cut)
-    peers = {f"{name}_ms": after_cublas(peer) for name, peer in _peers(draws, cut).items()}
+    sampling = _sampling_tensors(len(hidden), filtered)
+    peers = {f"{name}_ms": after_cublas(peer) for name, peer in _peers(sampling, filtered).items()}
     return {
         "product_ms": after_cublas(lambda logits: None),
-        "fused_ms": milliseconds(partial(sample_head, hidden, head, draws)),
-        "unfused_ms": after_cublas(partial(sample_logits, draws=draws)),
+        "fused_ms": milliseconds(partial(sample_head, hidden, head, sampling)),
+        "unfused_ms": after_cublas(partial(sample_logits, sampling=sampling)),
         **peers,
         "best_peer_ms": min(peers.values()),
     }
@@ -93,7 +93,7 @@ def fused_head() -> Figures:
     source = torch.empty(2**30 if ON_GPU else 2**16, dtype=torch.uint8, device=DEVICE)
     copy_rate = 2 * source.nbytes / milliseconds(partial(torch.empty_like(source).copy_, source))
     for shape, hidden, head in _shapes():
-        times = _race(hidden, head, cut=False)
+        times = _race(hidden, head, filtered=False)
         share = head.nbytes / times["fused_ms"] / copy_rate
         yield shape | times | {"share_of_copy_bandwidth": share}
 
@@ -101,7 +101,7 @@ def fused_head() -> Figures:
 def top_k_top_p() -> Figures:
     """Target: at most half of the best peer's time beyond the matrix product."""
     for shape, hidden, head in _shapes():
-        times = _race(hidden, head, cut=True)
+        times = _race(hidden, head, filtered=True)
         ours, theirs = (
             times["fused_ms" if len(hidden) <= 64 else "unfused_ms"],
             times["best_peer_ms"],

@@ -1,9 +1,9 @@
 """Decoded frames to a vision tower's input in one pass: colour, resize, rotation, scale and layout.
 
-A resize is linear and separable, so any chain of them is `down @ picture @ across.T`. Both matrices
-are banded. A program makes one tile of the output: it converts just the source pixels in its band
-to RGB, and multiplies them through on the tensor cores. Rotation and the patch layout only decide
-where a value is stored, which two tables of offsets give.
+A resize is linear and separable, so any chain of resizes is `vertical @ image @ horizontal.T`. Both
+matrices are banded. One program makes one tile of the output: it converts only the source pixels in
+its band to RGB, and multiplies them by both matrices on the tensor cores. Rotation and the patch
+layout change only where a value is stored, so they are two tables of output offsets.
 """
 
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 GPU_TILE = {"OUT": 64, "SOURCE": 32}  # A larger SOURCE runs out of registers on sm_86.
-# The interpreter pays for each operation, and little for its size.
+# The interpreter's time goes by operations, not their size, so it gets larger tiles.
 TILE = {"OUT": 256, "SOURCE": 256} if triton.knobs.runtime.interpret else GPU_TILE
 NUM_WARPS = 8
 
@@ -24,7 +24,10 @@ _LUMA_WEIGHTS = {1: (0.2126, 0.0722), 4: (0.30, 0.11), 7: (0.212, 0.087), 9: (0.
 
 @dataclass(frozen=True)
 class Colour:
-    """With u and v less 128: R = y + rv v, G = y + gu u + gv v, B = y + bu u."""
+    """The coefficients that convert YUV to RGB.
+
+    With 128 taken from u and v: R = y + rv * v, G = y + gu * u + gv * v, and B = y + bu * u.
+    """
 
     black: float
     gain: float  # y is (luma - black) * gain.
@@ -37,38 +40,43 @@ class Colour:
     def of(cls, matrix: int, full_range: bool) -> "Colour":
         red, blue = _LUMA_WEIGHTS.get(matrix, _BT601)
         black, gain, chroma = (0.0, 1.0, 1.0) if full_range else (16.0, 255 / 219, 255 / 224)
-        rv, bu, green = 2 * (1 - red) * chroma, 2 * (1 - blue) * chroma, 1 - red - blue
+        rv = 2 * (1 - red) * chroma
+        bu = 2 * (1 - blue) * chroma
+        green = 1 - red - blue
         return cls(black, gain, rv, -blue * bu / green, -red * rv / green, bu)
 
 
 class PixelPlan:
-    """All that is the same for every frame of a video, on the device."""
+    """The kernel's inputs that are the same for every frame of a video, kept on the device."""
 
     def __init__(
         self,
-        down: torch.Tensor,
-        across: torch.Tensor,
+        vertical: torch.Tensor,
+        horizontal: torch.Tensor,
         quarter_turns: int,
         colour: Colour | None,
         affine: torch.Tensor,
         patch: tuple[int, int],
         dtype: torch.dtype,
     ) -> None:
-        """`down` and `across` are the [output, input] matrices for the upright picture.
+        """`vertical` and `horizontal` are the upright image's [output, input] resize matrices.
 
-        Frames are planes, [count, 3 H / 2, W] in 4:2:0 or [count, 3 H, W] in 4:4:4, or with no
-        `colour` RGB, [count, H, W, 3].
+        With a `colour`, frames are YUV planes: [count, 3 H / 2, W] in 4:2:0, or [count, 3 H, W] in
+        4:4:4. Without one, they are RGB: [count, H, W, 3].
         `affine` is [2, 3]: each channel's scale and offset. The output is
         [count, patches, 3, *patch], with the patches in reading order.
         """
-        self.down, self.across, self.quarter_turns = down, across, quarter_turns
+        self.vertical, self.horizontal, self.quarter_turns = vertical, horizontal, quarter_turns
         self.colour, self.affine, self.patch, self.dtype = colour, affine, patch, dtype
-        area, columns = patch[0] * patch[1], len(across) // patch[1]
-        self.shape = (len(down) // patch[0] * columns, 3, *patch)
-        y, x = (torch.arange(len(matrix), device=down.device) for matrix in (down, across))
-        rows = down, y // patch[0] * columns * 3 * area + y % patch[0] * patch[1]
-        cols = across, x // patch[1] * 3 * area + x % patch[1]
-        # Turning back to the stored picture swaps the axes, and reverses the one that was rows.
+        area, columns = patch[0] * patch[1], len(horizontal) // patch[1]
+        self.shape = (len(vertical) // patch[0] * columns, 3, *patch)
+        y, x = (
+            torch.arange(len(matrix), device=vertical.device) for matrix in (vertical, horizontal)
+        )
+        # Each axis has its resize matrix, and the offset in the output of each of its positions.
+        rows = vertical, y // patch[0] * columns * 3 * area + y % patch[0] * patch[1]
+        cols = horizontal, x // patch[1] * 3 * area + x % patch[1]
+        # Each turn back towards the stored image swaps the axes, and reverses the former rows.
         for _ in range(quarter_turns):
             rows, cols = cols, (rows[0].flip(1), rows[1])
         self.source_size = rows[0].shape[1], cols[0].shape[1]
@@ -81,7 +89,7 @@ class PixelPlan:
 
 
 def _bands(matrix: torch.Tensor) -> torch.Tensor:
-    """For each tile of outputs, the first source position that it uses and one past the last."""
+    """Returns the range of source positions that each tile of outputs uses, as [tiles, 2]."""
     rows, length = matrix.shape
     padded = torch.nn.functional.pad(matrix != 0, (0, 0, 0, -rows % TILE["OUT"]))
     used = padded.view(-1, TILE["OUT"], length).any(1).int()
@@ -90,7 +98,7 @@ def _bands(matrix: torch.Tensor) -> torch.Tensor:
 
 @triton.jit  # type: ignore[untyped-decorator]
 def _centred_level(value: tl.tensor) -> tl.tensor:
-    """Rounded to 8 bits like a decoder's RGB. Centring on 0 halves float16's rounding later."""
+    """Rounds to 8 bits as a decoder would, and subtracts 128 to halve float16's later error."""
     return (tl.floor(tl.clamp(value, 0.0, 255.0) + 0.5) - 128.0).to(tl.float16)
 
 
@@ -121,7 +129,7 @@ def pixels_kernel(
     SOURCE: tl.constexpr,
 ) -> None:
     col_tile, row_tile = tl.program_id(0), tl.program_id(1)
-    # Offsets within a frame fit 32 bits, but those across a chunk of large frames do not.
+    # Offsets within a frame fit 32 bits, but those within a chunk of large frames do not.
     frame = tl.program_id(2).to(tl.int64)
     area = height * width
     chroma_area = area >> 2 * chroma_shift
@@ -154,22 +162,22 @@ def pixels_kernel(
                 r = tl.load(frames_ptr + 3 * at, inside, 0).to(tl.float32)
                 g = tl.load(frames_ptr + 3 * at + 1, inside, 0).to(tl.float32)
                 b = tl.load(frames_ptr + 3 * at + 2, inside, 0).to(tl.float32)
-            across = tl.load(
+            horizontal = tl.load(
                 col_weights_ptr + j[None, :] * width + x[:, None],
                 (j < out_width)[None, :] & (x < right)[:, None],
                 0.0,
             )
-            strip_red = tl.dot(_centred_level(r), across, strip_red)
-            strip_green = tl.dot(_centred_level(g), across, strip_green)
-            strip_blue = tl.dot(_centred_level(b), across, strip_blue)
-        down = tl.load(
+            strip_red = tl.dot(_centred_level(r), horizontal, strip_red)
+            strip_green = tl.dot(_centred_level(g), horizontal, strip_green)
+            strip_blue = tl.dot(_centred_level(b), horizontal, strip_blue)
+        vertical = tl.load(
             row_weights_ptr + i[:, None] * height + y[None, :],
             (i < out_height)[:, None] & (y < bottom)[None, :],
             0.0,
         )
-        red = tl.dot(down, strip_red.to(tl.float16), red)
-        green = tl.dot(down, strip_green.to(tl.float16), green)
-        blue = tl.dot(down, strip_blue.to(tl.float16), blue)
+        red = tl.dot(vertical, strip_red.to(tl.float16), red)
+        green = tl.dot(vertical, strip_green.to(tl.float16), green)
+        blue = tl.dot(vertical, strip_blue.to(tl.float16), blue)
 
     out_ptr += tl.load(row_offsets_ptr + i, i < out_height, 0)[:, None]
     out_ptr += tl.load(col_offsets_ptr + j, j < out_width, 0)[None, :]
@@ -182,17 +190,27 @@ def pixels_kernel(
 
 
 def pixels(frames: torch.Tensor, plan: PixelPlan) -> torch.Tensor:
+    """Returns the tower's input for a chunk of frames. `PixelPlan` gives the shapes."""
     height, width = plan.source_size
     is_420 = plan.colour is not None and frames.shape[1] != 3 * height
-    expected = (3 * height >> is_420, width) if plan.colour else (height, width, 3)
+    plane_rows = 3 * height // 2 if is_420 else 3 * height
+    expected = (plane_rows, width) if plan.colour else (height, width, 3)
     if frames.shape[1:] != expected or frames.dtype != torch.uint8:
         raise ValueError(f"expected uint8 frames of {expected}, not {tuple(frames.shape[1:])}")
     out = frames.new_empty((len(frames), *plan.shape), dtype=plan.dtype)
     rows, columns = (triton.cdiv(size, TILE["OUT"]) for size in plan.out_size)
+    colour = plan.colour or Colour.of(0, True)  # The kernel ignores it for RGB frames.
     pixels_kernel[(columns, rows, len(frames))](
-        *(frames.contiguous(), out, plan.affine, *plan.tables),
-        *(height, width, *plan.out_size, plan.patch[0] * plan.patch[1], int(is_420)),
-        tuple(vars(plan.colour or Colour.of(0, True)).values()),
+        frames.contiguous(),
+        out,
+        plan.affine,
+        *plan.tables,
+        height,
+        width,
+        *plan.out_size,
+        channel_stride=plan.patch[0] * plan.patch[1],
+        chroma_shift=int(is_420),
+        colour=tuple(vars(colour).values()),
         PLANAR=plan.colour is not None,
         num_warps=NUM_WARPS,
         **TILE,
@@ -201,7 +219,7 @@ def pixels(frames: torch.Tensor, plan: PixelPlan) -> torch.Tensor:
 
 
 def planes_to_rgb(planes: torch.Tensor, colour: Colour, is_444: bool = False) -> torch.Tensor:
-    """Planes, by default in 4:2:0, to [count, H, W, 3] of uint8."""
+    """Converts YUV planes, by default in 4:2:0, to RGB: [count, H, W, 3] of uint8."""
     step = 1 if is_444 else 2
     height, width = planes.shape[1] * step // 3, planes.shape[2]
     y = (planes[:, :height].float() - colour.black) * colour.gain
@@ -212,11 +230,11 @@ def planes_to_rgb(planes: torch.Tensor, colour: Colour, is_444: bool = False) ->
 
 
 def pixels_reference(frames: torch.Tensor, plan: PixelPlan) -> torch.Tensor:
-    """`pixels` in PyTorch."""
+    """Computes `pixels` in PyTorch."""
     is_444 = frames.shape[1] == 3 * plan.source_size[0]
     rgb = planes_to_rgb(frames, plan.colour, is_444) if plan.colour else frames
     upright = rgb.permute(0, 3, 1, 2).rot90(plan.quarter_turns, (2, 3)).float()
-    levels = (plan.down @ (upright @ plan.across.T)).clamp_(0, 255)
+    levels = (plan.vertical @ (upright @ plan.horizontal.T)).clamp_(0, 255)
     scale, offset = plan.affine[:, :, None, None]
     values = levels * scale + offset
     patches: torch.Tensor = values.unflatten(3, (-1, plan.patch[1])).unflatten(

@@ -9,7 +9,10 @@ def apply_top_k_top_p(
     top_p: torch.Tensor | float,
     min_p: torch.Tensor | float,
 ) -> torch.Tensor:
-    """Set the dropped tokens to -inf. The cuts go in vLLM's order, and ties to the lowest id."""
+    """Sets the scores of the dropped tokens to -inf.
+
+    The filters apply in vLLM's order: min-p, top-k, then top-p. A tie keeps the lowest id.
+    """
     ranked, order = scores.sort(descending=True, stable=True)
     weights = (ranked - ranked[..., :1]).exp()
     dropped = (weights < min_p) | (torch.arange(scores.shape[-1], device=scores.device) >= top_k)

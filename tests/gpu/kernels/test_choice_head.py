@@ -40,6 +40,18 @@ def test_equals_the_full_head_scaled_to_the_allowed_tokens():
         assert scores.logprobs[row, 1 + len(ids) :].isneginf().all()
 
 
+@pytest.mark.parametrize("width", [9, 2 * MAX_TOKENS])
+@pytest.mark.parametrize("padding", [0, 3])
+def test_the_table_may_have_any_width_and_stride(width, padding):
+    """vLLM's table is 128 wide in 0.32, and 256 in 0.36."""
+    hidden, head, slots, allowed, counts = inputs([4, 9, 1], 64, torch.float32)
+    table = allowed.new_zeros(len(allowed), width + padding)[:, :width]
+    table[:, :9] = allowed[:, :9]
+    for function in choice_head, choice_head_reference:
+        expected = function(hidden, head, slots, allowed, counts)
+        torch.testing.assert_close(function(hidden, head, slots, table, counts), expected)
+
+
 def test_reads_no_other_row_of_the_head():
     hidden, head, slots, allowed, counts = inputs([4], 64, torch.float32)
     expected = choice_head(hidden, head, slots, allowed, counts)

@@ -37,7 +37,7 @@ MIXED = [
 ]
 
 
-def draws_for(row_settings, first_seed=0):
+def sampling_for(row_settings, first_seed=0):
     """Rows use the request slots in reverse, as a batch need not follow their order."""
     count = len(row_settings)
     tables = (
@@ -70,17 +70,17 @@ def assert_same(ours, theirs):
 @pytest.mark.parametrize(("vocabulary", "size"), [(1, 64), (129, 1), (1000, 100), (512, 576)])
 def test_the_fused_head_matches_the_reference(vocabulary, size, dtype):
     hidden, head = exact_inputs(len(MIXED), vocabulary, size, dtype)
-    draws = draws_for(MIXED)
-    theirs = sample_reference(full_logits(hidden, head), draws)
-    assert_same(sample_head(hidden, head, draws, GPU_TILE), theirs)
+    sampling = sampling_for(MIXED)
+    theirs = sample_reference(full_logits(hidden, head), sampling)
+    assert_same(sample_head(hidden, head, sampling, GPU_TILE), theirs)
 
 
 @pytest.mark.parametrize("rows", [1, 16, 17, 33, 70])
 def test_padding_rows_change_nothing(rows):
     hidden, head = exact_inputs(rows, 300, 64, torch.bfloat16)
-    draws = draws_for((MIXED[:5] * 14)[:rows])
-    theirs = sample_reference(full_logits(hidden, head), draws)
-    assert_same(sample_head(hidden, head, draws, GPU_TILE), theirs)
+    sampling = sampling_for((MIXED[:5] * 14)[:rows])
+    theirs = sample_reference(full_logits(hidden, head), sampling)
+    assert_same(sample_head(hidden, head, sampling, GPU_TILE), theirs)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -88,7 +88,7 @@ def test_logits_are_rounded_to_the_models_dtype(dtype):
     head = torch.zeros(200, 64, device=DEVICE, dtype=dtype)
     head[[7, 150], 0], head[150, 1] = 1, 2**-12
     hidden = torch.ones(1, 64, device=DEVICE, dtype=dtype)
-    token = sample_head(hidden, head, draws_for([setting(0)]), GPU_TILE).tokens.item()
+    token = sample_head(hidden, head, sampling_for([setting(0)]), GPU_TILE).tokens.item()
     assert token == (150 if dtype == torch.float32 else 7)
 
 
@@ -99,8 +99,8 @@ def test_logits_are_rounded_to_the_models_dtype(dtype):
 def test_a_large_vocabulary(vocabulary, tile):
     torch.manual_seed(0)
     logits = (torch.randn(len(MIXED), vocabulary) * 3).to(DEVICE, torch.bfloat16)
-    draws = draws_for(MIXED)
-    assert_same(sample_logits(logits, draws, tile), sample_reference(logits, draws))
+    sampling = sampling_for(MIXED)
+    assert_same(sample_logits(logits, sampling, tile), sample_reference(logits, sampling))
 
 
 @settings(max_examples=25)
@@ -115,26 +115,28 @@ def test_a_large_vocabulary(vocabulary, tile):
     ),
     st.integers(0, 1000),
 )
-def test_ties_and_minus_infinity_are_cut_exactly(values, row_setting, seed):
+def test_ties_and_minus_infinity_are_filtered_exactly(values, row_setting, seed):
     logits = torch.tensor([[*values, -1.0]] * 2, device=DEVICE)
-    draws = draws_for([row_setting] * 2, seed)
-    assert_same(sample_logits(logits, draws, tile=8), sample_reference(logits, draws))
+    sampling = sampling_for([row_setting] * 2, seed)
+    assert_same(sample_logits(logits, sampling, tile=8), sample_reference(logits, sampling))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_nan_logit_is_never_drawn_and_shows_in_the_log_probability(dtype):
     hidden, head = exact_inputs(len(MIXED), 300, 64, dtype)
     head[::3, 5] = torch.nan
-    draws = draws_for(MIXED)
-    ours = sample_head(hidden, head, draws, GPU_TILE)
-    assert_same(ours, sample_reference(full_logits(hidden, head), draws))
+    sampling = sampling_for(MIXED)
+    ours = sample_head(hidden, head, sampling, GPU_TILE)
+    assert_same(ours, sample_reference(full_logits(hidden, head), sampling))
     assert (ours.tokens % 3 != 0).all()
     assert ours.logprobs.isnan().all()
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_a_row_with_no_finite_logit_still_gives_a_real_token(value):
-    ours = sample_logits(torch.full((len(MIXED), 150), value, device=DEVICE), draws_for(MIXED), 128)
+    ours = sample_logits(
+        torch.full((len(MIXED), 150), value, device=DEVICE), sampling_for(MIXED), 128
+    )
     assert ours.tokens.tolist() == [0] * len(MIXED)
     assert ours.logprobs.isnan().all()
 
@@ -143,11 +145,11 @@ def test_a_row_with_no_finite_logit_still_gives_a_real_token(value):
 def test_a_seeded_draw_does_not_depend_on_the_batch(row_setting):
     torch.manual_seed(0)
     hidden, head = (torch.randn(n, 128).to(DEVICE, torch.bfloat16) / 3 for n in (70, 500))
-    draws = draws_for([setting(0)] * 66 + [row_setting] * 4)
-    crowded = sample_head(hidden, head, draws, GPU_TILE).tokens[66:]
+    sampling = sampling_for([setting(0)] * 66 + [row_setting] * 4)
+    crowded = sample_head(hidden, head, sampling, GPU_TILE).tokens[66:]
     assert not torch.equal(crowded, full_logits(hidden, head)[66:].argmax(-1))
     for rows in slice(66, 70), slice(50, 70):
-        fewer = draws._replace(slots=draws.slots[rows], positions=draws.positions[rows])
+        fewer = sampling._replace(slots=sampling.slots[rows], positions=sampling.positions[rows])
         assert torch.equal(sample_head(hidden[rows], head, fewer, GPU_TILE).tokens[-4:], crowded)
 
 
@@ -169,22 +171,22 @@ def test_draws_follow_the_distribution_and_not_a_slightly_different_one(row_sett
     numbers = {"seeds": torch.full((count,), 5), "positions": torch.full((count,), 9)}
     numbers[varying] = torch.arange(count)
     table = torch.tensor([row_setting] * count)
-    draws = SamplingTensors(torch.arange(count).int(), settings=table, **numbers)
-    draws, rows = (
-        SamplingTensors(*(each.to(DEVICE) for each in draws)),
+    sampling = SamplingTensors(torch.arange(count).int(), settings=table, **numbers)
+    sampling, rows = (
+        SamplingTensors(*(each.to(DEVICE) for each in sampling)),
         logits.to(DEVICE).expand(count, -1),
     )
-    tokens = (sample_logits if DEVICE == "cuda" else sample_reference)(rows, draws).tokens
-    first = draws._replace(slots=draws.slots[:48], positions=draws.positions[:48])
+    tokens = (sample_logits if DEVICE == "cuda" else sample_reference)(rows, sampling).tokens
+    first = sampling._replace(slots=sampling.slots[:48], positions=sampling.positions[:48])
     assert torch.equal(sample_logits(rows[:48], first, GPU_TILE).tokens, tokens[:48])
 
-    temperature, *cuts = row_setting
-    exact = apply_top_k_top_p(logits.double() / temperature, *cuts)
+    temperature, *filters = row_setting
+    exact = apply_top_k_top_p(logits.double() / temperature, *filters)
     assert fits(tokens, exact.softmax(-1))
     assert not fits(tokens, (exact * 1.05).softmax(-1))
 
 
-def test_the_references_cuts_are_those_of_transformers():
+def test_the_references_filters_are_those_of_transformers():
     from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
     torch.manual_seed(0)
