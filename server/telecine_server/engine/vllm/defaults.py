@@ -11,10 +11,10 @@ _HOPPER, _BLACKWELL = 9, 10  # Major compute capabilities.
 
 
 def default_arguments(memory: MemoryPlan | None) -> dict[str, Any]:
-    """There is a memory plan only on a GPU."""
+    """Returns the defaults for a GPU with this memory plan, or for a CPU if there is no plan."""
     defaults: dict[str, Any] = {"enable_prefix_caching": True, "use_tqdm_on_load": False}
     if not memory:
-        # Questions share whole blocks of a video's prefill, and the default here is 128.
+        # Questions share only whole blocks of a video's prefill, and a CPU's default block is 128.
         return defaults | {"enforce_eager": True, "block_size": 32, "skip_mm_profiling": True}
     defaults["gpu_memory_utilization"] = memory.vllm / memory.card.total
     if not has_cuda_toolkit():

@@ -13,6 +13,7 @@ _SITE = Path(__file__).with_name("site")
 
 
 def prepare_environment(device: torch.device) -> None:
+    """Sets vLLM's variables for this process and its children. A user's value beats a default."""
     os.environ.update(
         VLLM_NO_USAGE_STATS="1",
         VLLM_ALLOW_INSECURE_SERIALIZATION="0",
@@ -24,7 +25,7 @@ def prepare_environment(device: torch.device) -> None:
     )
     defaults = {"VLLM_LOGGING_STREAM": "ext://sys.stderr"}
     if device.type == "cuda":
-        # It compiles with nvcc during warm-up, and telecine's kernels do nearly all the sampling.
+        # That sampler needs nvcc during warm-up, and telecine's kernels do nearly all the sampling.
         defaults["VLLM_USE_FLASHINFER_SAMPLER"] = "0"
         if not has_cuda_toolkit():
             defaults["VLLM_USE_DEEP_GEMM"] = "0"
@@ -35,9 +36,9 @@ def prepare_environment(device: torch.device) -> None:
             "VLLM_CPU_KVCACHE_SPACE": "2",
             # The decoders and the vision tower share these cores.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-            # Enough to bridge the gaps between a step's operations, where waking would cost more.
+            # OpenMP's threads spin between a step's operations, since waking would cost more.
             "GOMP_SPINCOUNT": "30000",
-            # Runs the model in the engine's own process, which saves starting a third.
+            # The model runs in the engine's own process, which saves starting a third process.
             "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
         }
         if os.environ.get("TRITON_INTERPRET") == "1":

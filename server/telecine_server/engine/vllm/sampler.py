@@ -1,22 +1,19 @@
 """Sends each row of a step to telecine's kernels, or to vLLM's sampler if they do not cover it.
 
-A request's own settings decide which, so the rest of the batch never changes how it is sampled.
+A request's own parameters decide which, so the rest of the batch never changes how it is sampled.
 """
 
 import logging
-from dataclasses import replace
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from vllm.v1.outputs import LogprobsTensors
-from vllm.v1.worker.gpu.input_batch import get_num_sampled_and_rejected
-from vllm.v1.worker.gpu.sample.output import SamplerOutput
 
-from telecine_kernels.choice_head import choice_head
+from telecine_kernels.choice_head import MAX_TOKENS, choice_head
 from telecine_kernels.sampling import ROW_BLOCKS, SamplingTensors, sample_head, sample_logits
+from telecine_server.engine.vllm.internals import ModelRunner, lm_head_weight
 from telecine_server.engine.vllm.lm_head import verify_lm_head
 from telecine_server.engine.vllm.worker_protocol import UNRANKED
 
@@ -24,168 +21,158 @@ log = logging.getLogger(__name__)
 
 
 class SamplerKind(IntEnum):
-    CHOICE = 0
-    DRAW = 1
+    """Which code samples a request."""
+
+    CHOICE = 0  # The choice kernel.
+    FUSED = 1  # The sampling kernels.
     VLLM = 2
 
 
 class Rows(NamedTuple):
-    """Some of a step's rows."""
+    """The indices of some of a step's rows, on the host and on the device."""
 
     host: NDArray[np.intp]
     device: torch.Tensor | slice
 
 
 class SamplerResult(NamedTuple):
-    """Column 0 is each row's token. Other tokens whose scores were asked for follow."""
+    """Each row's sampled token in column 0, and then any others whose scores were asked for."""
 
     token_ids: torch.Tensor
     logprobs: torch.Tensor
     ranks: torch.Tensor
 
 
-def install_sampler(runner: Any) -> None:
-    """Wrap `runner.sample`, unless the kernels cannot serve this model or fail their check."""
+def install_sampler(vllm_runner: Any) -> None:
+    """Puts the kernels into vLLM's model runner, or warns why not and leaves it as it is."""
     try:
-        if runner.speculator is not None:
-            raise ValueError("speculative decoding has a sampler of its own")
-        head = verify_lm_head(runner.get_model(), runner.vocab_size)
+        runner = ModelRunner(vllm_runner, table_width=MAX_TOKENS)
+        unsupported = runner.unsupported_feature()
+        if unsupported:
+            raise ValueError(unsupported)
+        head = lm_head_weight(runner.model)[: runner.vocab_size]
+        verify_lm_head(head, runner.model.compute_logits)
     except Exception as error:
         log.warning("telecine's sampling kernels are left out, and vLLM's used: %s", error)
         return
-    runner.sample = KernelSampler(runner, head).sample
+    sampler = KernelSampler(runner, head)
+    runner.patch(sampler.sample, sampler.add_request)
 
 
-def _way(params: Any) -> SamplerKind:
+def _sampler_kind(params: Any) -> SamplerKind:
     if params.allowed_token_ids:
-        is_choice = params.allowed_token_ids == params.logprob_token_ids and not params.temperature
+        is_choice = (
+            params.allowed_token_ids == params.logprob_token_ids
+            and len(params.allowed_token_ids) <= MAX_TOKENS
+            and not params.temperature
+        )
         return SamplerKind.CHOICE if is_choice else SamplerKind.VLLM
-    uncovered = (
-        *(params.presence_penalty, params.frequency_penalty, params.repetition_penalty != 1),
-        *(params.logit_bias, params.bad_words, params.min_tokens),
-        *(params.logprobs, params.logprob_token_ids),
+    needs_vllm = (
+        params.presence_penalty
+        or params.frequency_penalty
+        or params.repetition_penalty != 1
+        or params.logit_bias
+        or params.bad_words
+        or params.min_tokens
+        or params.logprobs
+        or params.logprob_token_ids
     )
-    return SamplerKind.VLLM if any(uncovered) else SamplerKind.DRAW
+    return SamplerKind.VLLM if needs_vllm else SamplerKind.FUSED
 
 
 class KernelSampler:
-    def __init__(self, runner: Any, head: torch.Tensor) -> None:
-        self._runner, self._head, self._vllm = runner, head, runner.sampler
-        self._vllm_sample, self._vllm_add_request = runner.sample, runner.sampler.add_request
-        runner.sampler.add_request = self._add_request
-        # By request slot. vLLM's own tables are in host memory, too far for every tile to read.
-        self._ways = np.zeros(runner.max_num_reqs, np.int8)
-        self._settings = head.new_zeros(runner.max_num_reqs, 4, dtype=torch.float32)
-        self._seeds = head.new_zeros(runner.max_num_reqs, dtype=torch.int64)
+    """Replaces the model runner's `sample`: the LM head and the sampler of one step."""
 
-    def _add_request(self, slot: int, params: Any) -> None:
-        self._vllm_add_request(slot, params)
-        self._ways[slot] = _way(params)
-        if self._ways[slot] == SamplerKind.DRAW:
+    def __init__(self, runner: ModelRunner, head: torch.Tensor) -> None:
+        self._runner = runner
+        self._head = head
+        # These are indexed by slot. vLLM's own tables are in host memory, which is too slow for
+        # every tile of the kernel to read.
+        self._kinds = np.zeros(runner.slots, np.int8)
+        self._settings = head.new_zeros(runner.slots, 4, dtype=torch.float32)
+        self._seeds = head.new_zeros(runner.slots, dtype=torch.int64)
+
+    def add_request(self, slot: int, params: Any) -> None:
+        self._kinds[slot] = _sampler_kind(params)
+        if self._kinds[slot] == SamplerKind.FUSED:
             top_k = params.top_k if params.top_k > 0 else torch.inf
             settings = torch.tensor([params.temperature, top_k, params.top_p, params.min_p])
             self._settings[slot].copy_(settings, non_blocking=True)
-            self._seeds[slot].fill_(int(self._vllm.sampling_states.seeds.np[slot]))
+            self._seeds[slot].fill_(self._runner.seed(slot))
 
-    def sample(self, hidden: torch.Tensor, batch: Any, grammar: Any) -> tuple[Any, Any, Any]:
-        ways = self._ways[batch.idx_mapping_np]
-        if grammar is not None or (ways == SamplerKind.VLLM).all():
-            result: tuple[Any, Any, Any] = self._vllm_sample(hidden, batch, grammar)
-            return result
-        rows = {SamplerKind(way): self._rows(ways == way) for way in np.unique(ways)}
-        hidden = hidden[batch.logits_indices]
-        picks = {}
-        if SamplerKind.CHOICE in rows:
-            picks[SamplerKind.CHOICE] = self._choose(hidden, batch, rows[SamplerKind.CHOICE])
-        logits = self._runner.model.compute_logits(hidden) if SamplerKind.VLLM in rows else None
-        if SamplerKind.DRAW in rows:
-            picks[SamplerKind.DRAW] = self._draw(hidden, logits, batch, rows[SamplerKind.DRAW])
-        if logits is not None:
-            picks[SamplerKind.VLLM] = self._ask_vllm(logits, batch, rows[SamplerKind.VLLM])
-        joined = _join([(rows[way], picks[way]) for way in rows], batch.num_reqs)
-        # A row that is part-way through its prefill gives no token.
-        sampled, rejected = get_num_sampled_and_rejected(
-            batch.seq_lens.new_ones(batch.num_reqs),
-            batch.seq_lens,
-            batch.cu_num_logits,
-            batch.idx_mapping,
-            self._runner.req_states.prefill_len.gpu,
-        )
-        output = SamplerOutput(
-            sampled_token_ids=joined.token_ids[:, :1].contiguous(),
-            logprobs_tensors=LogprobsTensors(*joined),
-            num_nans=None,
-            num_sampled=sampled,
-            num_rejected=rejected,
-        )
-        return output, sampled, rejected
+    def sample(self, hidden_states: torch.Tensor, input_batch: Any, grammar_output: Any) -> Any:
+        kinds = self._kinds[input_batch.idx_mapping_np]
+        if grammar_output is not None or (kinds == SamplerKind.VLLM).all():
+            return self._runner.vllm_sample(hidden_states, input_batch, grammar_output)
+        rows_by_kind = {SamplerKind(kind): self._rows(kinds == kind) for kind in np.unique(kinds)}
+        hidden = hidden_states[input_batch.logits_indices]
+        logits = None
+        if SamplerKind.VLLM in rows_by_kind:
+            logits = self._runner.model.compute_logits(hidden)
+        parts = []
+        for kind, rows in rows_by_kind.items():
+            if kind == SamplerKind.CHOICE:
+                result = self._score_choices(hidden, input_batch, rows)
+            elif kind == SamplerKind.FUSED:
+                result = self._sample_fused(hidden, logits, input_batch, rows)
+            else:
+                assert logits is not None
+                result = SamplerResult(*self._runner.sample_rows(logits, input_batch, *rows))
+            parts.append((rows, result))
+        return self._runner.output(input_batch, *_merge(parts, input_batch.num_reqs))
 
-    def _rows(self, wanted: NDArray[np.bool_]) -> Rows:
-        host = np.flatnonzero(wanted)
-        if wanted.all():
+    def _rows(self, mask: NDArray[np.bool_]) -> Rows:
+        host = np.flatnonzero(mask)
+        if mask.all():
             return Rows(host, slice(None))
         return Rows(host, torch.from_numpy(host).to(self._head.device, non_blocking=True))
 
-    def _choose(self, hidden: torch.Tensor, batch: Any, rows: Rows) -> SamplerResult:
-        wanted = self._vllm.logprob_token_ids_state
-        scores = choice_head(
-            hidden[rows.device],
-            self._head,
-            batch.idx_mapping[rows.device].int(),
-            wanted.token_ids.gpu,
-            wanted.num_token_ids.gpu,
+    def _score_choices(self, hidden: torch.Tensor, batch: Any, rows: Rows) -> SamplerResult:
+        slots = batch.idx_mapping[rows.device].int()
+        allowed, counts = self._runner.logprob_token_ids()
+        scores = choice_head(hidden[rows.device], self._head, slots, allowed, counts)
+        width = 1 + self._runner.max_logprob_token_ids(batch.idx_mapping_np[rows.host])
+        return _unranked(
+            scores.token_ids[:, :width].contiguous(), scores.logprobs[:, :width].contiguous()
         )
-        width = 1 + wanted.max_num_token_ids(batch.idx_mapping_np[rows.host])
-        return _unranked(*(table[:, :width].contiguous() for table in scores))
 
-    def _draw(
+    def _sample_fused(
         self, hidden: torch.Tensor, logits: torch.Tensor | None, batch: Any, rows: Rows
     ) -> SamplerResult:
-        hidden, slots = hidden[rows.device], batch.idx_mapping[rows.device].int()
+        """`logits` are the whole step's, if vLLM's sampler needed them anyway."""
+        hidden = hidden[rows.device]
+        slots = batch.idx_mapping[rows.device].int()
         positions = batch.positions[batch.logits_indices[rows.device]]
-        draws = SamplingTensors(slots, positions, self._settings, self._seeds)
-        # cuBLAS sums in an order that depends on the batch's size, which a seeded draw must not.
-        is_seeded = self._vllm.sampling_states.any_explicit_seed(batch.idx_mapping_np[rows.host])
+        sampling = SamplingTensors(slots, positions, self._settings, self._seeds)
+        # cuBLAS sums in an order that depends on the batch's size, which a seeded sample must not.
+        is_seeded = self._runner.any_explicit_seed(batch.idx_mapping_np[rows.host])
         if is_seeded or (logits is None and len(hidden) <= ROW_BLOCKS[-1]):
-            tokens, logprobs = sample_head(hidden, self._head, draws)
+            sampled = sample_head(hidden, self._head, sampling)
+        elif logits is None:
+            sampled = sample_logits(hidden @ self._head.T, sampling)
         else:
-            own = hidden @ self._head.T if logits is None else logits[rows.device]
-            tokens, logprobs = sample_logits(own, draws)
-        return _unranked(tokens[:, None], logprobs[:, None])
-
-    def _ask_vllm(self, logits: torch.Tensor, batch: Any, rows: Rows) -> SamplerResult:
-        by_row = "idx_mapping", "expanded_idx_mapping", "expanded_local_pos", "logits_indices"
-        count = len(rows.host)
-        fewer = replace(
-            batch,
-            **{name: getattr(batch, name)[rows.device] for name in (*by_row, "seq_lens")},
-            idx_mapping_np=batch.idx_mapping_np[rows.host],
-            seq_lens_cpu_upper_bound=batch.seq_lens_cpu_upper_bound[rows.host],
-            cu_num_logits=batch.cu_num_logits[: count + 1],
-            cu_num_logits_np=batch.cu_num_logits_np[: count + 1],
-            num_reqs=count,
-        )
-        # Every request asks for log-probabilities, whose rank tells the server what sampled it.
-        return SamplerResult(*self._vllm(logits[rows.device], fewer).logprobs_tensors[:3])
+            sampled = sample_logits(logits[rows.device], sampling)
+        return _unranked(sampled.tokens[:, None], sampled.logprobs[:, None])
 
 
 def _unranked(token_ids: torch.Tensor, logprobs: torch.Tensor) -> SamplerResult:
     return SamplerResult(token_ids, logprobs, token_ids.new_full((len(token_ids),), UNRANKED))
 
 
-def _join(parts: list[tuple[Rows, SamplerResult]], count: int) -> SamplerResult:
-    (_, first), *others = parts
-    if not others:
+def _merge(parts: list[tuple[Rows, SamplerResult]], row_count: int) -> SamplerResult:
+    """Puts the parts' rows back in the step's order, and pads the narrower ones with -inf."""
+    first = parts[0][1]
+    if len(parts) == 1:
         return first
-    width = max(picks.token_ids.shape[1] for _, picks in parts)
-    joined = SamplerResult(
-        first.token_ids.new_zeros(count, width),
-        first.logprobs.new_full((count, width), -torch.inf),
-        first.ranks.new_empty(count),
+    width = max(result.token_ids.shape[1] for _, result in parts)
+    merged = SamplerResult(
+        first.token_ids.new_zeros(row_count, width),
+        first.logprobs.new_full((row_count, width), -torch.inf),
+        first.ranks.new_empty(row_count),
     )
-    for rows, picks in parts:
-        columns = slice(picks.token_ids.shape[1])
-        joined.token_ids[rows.device, columns] = picks.token_ids
-        joined.logprobs[rows.device, columns] = picks.logprobs
-        joined.ranks[rows.device] = picks.ranks
-    return joined
+    for rows, result in parts:
+        columns = slice(result.token_ids.shape[1])
+        merged.token_ids[rows.device, columns] = result.token_ids
+        merged.logprobs[rows.device, columns] = result.logprobs
+        merged.ranks[rows.device] = result.ranks
+    return merged

@@ -1,6 +1,6 @@
 """Visual tokens in shared memory, so that a request carries a few numbers in place of gigabytes.
 
-The memory has no name, and goes when the server and vLLM's worker have both let go of it.
+The memory is a memfd, so it is freed once the server and vLLM's worker have both closed it.
 """
 
 import asyncio
@@ -12,27 +12,30 @@ import torch
 
 from telecine_server.single_flight import SingleFlight
 
+# The key of a handle among the fields of vLLM's multimodal item.
 FIELD = "telecine_tokens"
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
-# Kept between questions, besides the latest video's, which is kept whatever its size.
+# How much the pool keeps for later questions. It also keeps the latest video, whatever its size.
 _IDLE_BYTES = 2**30
 _IDLE_COUNT = 64
 
 
 class SharedTokens:
+    """A copy of one tensor in shared memory, with a `handle` that another process can open."""
+
     def __init__(self, tokens: torch.Tensor) -> None:
         descriptor = os.memfd_create("telecine-tokens")
         weakref.finalize(self, os.close, descriptor)
         self.nbytes = tokens.nbytes
         with open(descriptor, "wb", closefd=False) as file:
             file.write(tokens.cpu().contiguous().view(torch.uint8).numpy().data)
-        place = os.getpid(), descriptor, os.fstat(descriptor).st_ino
-        self.handle = torch.tensor([*place, *tokens.shape, _DTYPES.index(tokens.dtype)])
+        location = os.getpid(), descriptor, os.fstat(descriptor).st_ino
+        self.handle = torch.tensor([*location, *tokens.shape, _DTYPES.index(tokens.dtype)])
 
 
 def open_shared(handle: torch.Tensor) -> torch.Tensor:
-    """In vLLM's worker. Nothing is copied."""
+    """Maps the tensor that a handle names, with no copy. vLLM's worker calls this."""
     process, descriptor, inode, rows, width, dtype = handle.tolist()
     with open(f"/proc/{process}/fd/{descriptor}", "rb") as file:  # noqa: PTH123
         if os.fstat(file.fileno()).st_ino != inode:
@@ -42,20 +45,21 @@ def open_shared(handle: torch.Tensor) -> torch.Tensor:
 
 
 class SharedTensorPool:
-    """Shares each video's tokens once for all its questions."""
+    """Copies each video's tokens to shared memory once, for all of its questions."""
 
     def __init__(self) -> None:
-        self._lent = weakref.WeakValueDictionary[str, SharedTokens]()
+        self._alive = weakref.WeakValueDictionary[str, SharedTokens]()
         self._recent = OrderedDict[str, SharedTokens]()
         self._flights = SingleFlight[SharedTokens]()
 
     async def lend(self, key: str, tokens: torch.Tensor) -> SharedTokens:
-        """Hold on to the result for as long as vLLM may open it."""
-        if (shared := self._lent.get(key)) is None:
+        """Returns the shared copy. The caller must keep it for as long as vLLM may open it."""
+        shared = self._alive.get(key)
+        if shared is None:
             async with self._flights.join(
                 key, lambda: asyncio.to_thread(SharedTokens, tokens)
             ) as seat:
-                shared = self._lent[key] = await seat.result
+                shared = self._alive[key] = await seat.result
         self._recent.pop(key, None)
         while len(self._recent) > _IDLE_COUNT or (
             sum(each.nbytes for each in self._recent.values()) > _IDLE_BYTES

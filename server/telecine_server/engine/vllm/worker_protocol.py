@@ -2,15 +2,17 @@
 
 from typing import Any
 
+from telecine_server.engine.vllm.internals import uses_v2_model_runner
+
 # Keys of vLLM's additional_config.
 KERNELS = "telecine_kernels"
 SHARED_TOKENS = "telecine_shared_tokens"
 
-# The rank given to a token that telecine's kernel picked. It never ranks the whole vocabulary,
-# and vLLM's own ranks start at 1.
+# The rank of a token that telecine's kernels sampled, which tells the server that they did. They
+# never rank the whole vocabulary, and vLLM's own ranks start at 1.
 UNRANKED = -1
 
 
 def wants_kernels(config: Any) -> bool:
-    # Only this runner has a seam before the LM head. vLLM uses it wherever Triton runs.
-    return bool(config.additional_config[KERNELS] and config.use_v2_model_runner)
+    # Only the V2 runner has a method to replace before the LM head. vLLM uses it where Triton runs.
+    return bool(config.additional_config[KERNELS]) and uses_v2_model_runner(config)

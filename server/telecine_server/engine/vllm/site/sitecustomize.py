@@ -17,8 +17,9 @@ if os.environ.get("TRITON_INTERPRET") == os.environ.get("VLLM_USE_V2_MODEL_RUNNE
     _nvidia = backends["nvidia"]
     backends.setdefault("cpu", Backend(compiler=_nvidia.compiler, driver=_nvidia.driver))
 
-# This file hides any other of its name, so it runs that one too.
+# This file shadows any other sitecustomize on the path, so it runs that one too.
 if __name__ == "sitecustomize":
     _others = [path for path in sys.path if path != os.path.dirname(__file__)]  # noqa: PTH120
-    if (_hidden := PathFinder.find_spec(__name__, _others)) and _hidden.origin:
+    _hidden = PathFinder.find_spec(__name__, _others)
+    if _hidden and _hidden.origin:
         runpy.run_path(_hidden.origin, run_name=__name__)

@@ -1,0 +1,43 @@
+"""The subclass of vLLM's model that takes telecine's visual tokens in place of running a tower."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from telecine_server.engine.vllm import internals
+from telecine_server.engine.vllm.shared_tokens import FIELD, open_shared
+
+
+class SharedTokensMixin:
+    """Makes any of vLLM's multimodal models read its visual tokens from shared memory.
+
+    The tokens stay in host memory, and only the slice that a step prefills goes to the GPU.
+    """
+
+    def __init__(self, *, vllm_config: Any, prefix: str = "") -> None:
+        super().__init__(vllm_config=vllm_config, prefix=prefix)  # type: ignore[call-arg]
+        self._embedding_dtype = vllm_config.model_config.dtype
+        internals.enable_deepstack(self, vllm_config)
+
+    def embed_multimodal(self, **fields: Any) -> list[torch.Tensor]:
+        return [open_shared(handle) for handle in fields[FIELD]]
+
+    def embed_input_ids(
+        self,
+        input_ids: torch.Tensor,
+        multimodal_embeddings: Sequence[torch.Tensor] | None = None,
+        **options: Any,
+    ) -> Any:
+        if multimodal_embeddings:
+            # The copy comes first, so that the device does any conversion.
+            multimodal_embeddings = [
+                part.to(input_ids.device).to(self._embedding_dtype)
+                for part in multimodal_embeddings
+            ]
+        return super().embed_input_ids(input_ids, multimodal_embeddings, **options)  # type: ignore[misc]
+
+
+def with_shared_tokens(model_class: type) -> type:
+    """Returns the subclass. It keeps the name, by which vLLM recognises some models."""
+    return type(model_class.__name__, (SharedTokensMixin, model_class), {"__module__": __name__})
