@@ -8,20 +8,31 @@ import sys
 import pytest
 import torch
 
-DTYPES = torch.bfloat16, torch.float16, torch.float32
 INDEX_TYPES = torch.int32, torch.int64
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_each_kernel_compiles_once_whatever_the_sizes(tmp_path, capability):
-    env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    sizes = subprocess.check_output([sys.executable, __file__, str(capability)], env=env).split()
-    # Choices, two for pixels, the fused head for three row blocks, tiles of logits, and the join.
-    assert len(sizes) == 8 * len(DTYPES)
+@pytest.mark.parametrize(
+    ("capability", "dtypes"),
+    [
+        # These two cover each chip and each dtype. The full matrix adds the other pairs.
+        (80, "float16 float32"),
+        (90, "bfloat16"),
+        pytest.param(80, "bfloat16", marks=pytest.mark.full),
+        pytest.param(90, "float16 float32", marks=pytest.mark.full),
+    ],
+)
+def test_each_kernel_compiles_once_whatever_the_sizes(capability, dtypes):
+    """Triton's own cache is used, so a kernel is compiled again only when it has changed."""
+    command = [sys.executable, __file__, str(capability), *dtypes.split()]
+    sizes = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}).split()
+    # One for choices, two for pixels, the fused head for three row blocks, the statistics of
+    # ready logits, and the reduction.
+    assert len(sizes) == 8 * len(dtypes.split())
     assert all(int(size) > 1000 for size in sizes)
 
 
 def test_the_pixel_kernel_spills_no_registers_on_sm_86(tmp_path):
+    """The cache is empty here, because only a real compilation prints the log."""
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, __file__, "86", "pixels"]
     log = subprocess.check_output(command, env=env | {"TRITON_DUMP_PTXAS_LOG": "1"}, text=True)
@@ -48,18 +59,18 @@ def launch_every_kernel(dtype):
     head = torch.empty(151936, 1024, dtype=dtype)
     for count in 1, 2, 16, 17, 33, 64, 256:
         slots, positions = (torch.zeros(count + 1, dtype=kind)[count % 2 :] for kind in INDEX_TYPES)
-        draws = SamplingTensors(slots, positions, torch.zeros(4, 4), torch.zeros(4).long())
-        sample_head(head[:count], head, draws)
-        sample_logits(head.new_empty(count, len(head)), draws)
+        sampling = SamplingTensors(slots, positions, torch.zeros(4, 4), torch.zeros(4).long())
+        sample_head(head[:count], head, sampling)
+        sample_logits(head.new_empty(count, len(head)), sampling)
 
-    for count, height, width in (1, 150, 70), (16, 720, 1280):
+    for count, height, width, table_width in (1, 150, 70, MAX_TOKENS), (16, 720, 1280, 257):
         hidden, head = (torch.zeros(rows, 4096, dtype=dtype) for rows in (count, 10))
         slots = torch.zeros(count + 1).int()[count % 2 :]
-        choice_head(hidden, head, slots, torch.zeros(4, MAX_TOKENS).int(), torch.ones(4).int())
+        choice_head(hidden, head, slots, torch.zeros(4, table_width).int(), torch.ones(4).int())
         launch_pixel_kernel(dtype, count, height, width)
 
 
-def compile_in_place_of_launching(capability):
+def compile_instead_of_launching(capability):
     """The wrappers' own arguments then decide each kernel's types, as they do on a GPU."""
     from types import SimpleNamespace
 
@@ -85,10 +96,10 @@ def compile_in_place_of_launching(capability):
 
 
 if __name__ == "__main__":
-    cubins = compile_in_place_of_launching(int(sys.argv[1]))
+    cubins = compile_instead_of_launching(int(sys.argv[1]))
     if sys.argv[2:] == ["pixels"]:
         launch_pixel_kernel(torch.bfloat16, 1, 150, 70)
     else:
-        for dtype in DTYPES:
-            launch_every_kernel(dtype)
+        for name in sys.argv[2:]:
+            launch_every_kernel(getattr(torch, name))
     print(*map(len, cubins.values()))
