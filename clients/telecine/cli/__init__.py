@@ -11,11 +11,11 @@ from telecine.cli import (
     ask,
     cache,
     compare,
-    contextual,
     demo,
     doctor,
     evaluate,
     frames,
+    judge,
     report,
     score,
     serve,
@@ -33,7 +33,7 @@ app = typer.Typer(
 app.command(cls=Command)(serve.serve)
 app.command(cls=Command)(ask.ask)
 app.command(cls=Command)(frames.frames)
-app.command(cls=Command)(contextual.judge)
+app.command(cls=Command)(judge.judge)
 app.command(cls=Command)(report.report)
 app.command(cls=Command)(compare.compare)
 app.command(cls=Command)(cache.cache)
@@ -44,11 +44,11 @@ app.add_typer(score.app, name="score")
 
 
 def main() -> None:
-    # A run's records and a server's modules live on, and would be searched again and again.
+    # Most objects live as long as the process, so frequent garbage collection only costs time.
     gc.set_threshold(50_000)
     # gRPC's own log would add lines to errors that are already worded for the user.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
-    # Its fork handlers now and then abort a child before it can exec, as Ray's children do.
+    # gRPC's fork handlers now and then abort a child before it can exec, as Ray's children do.
     os.environ["GRPC_ENABLE_FORK_SUPPORT"] = "0"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # A model may write what the locale cannot.

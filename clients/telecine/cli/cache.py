@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from telecine.cli.common import CacheDir, Json, cache_folder
+from telecine.cli.common import CacheDir, Json
+from telecine.options import cache_folder
 
 # Each kind's folders, in every format version. Nothing else under the cache folder is touched.
 _KINDS = {"tokens": "tokens-v*", "transcripts": "transcripts-v*", "uploads": "uploads-v*"}
@@ -27,7 +28,12 @@ def cache(
     uploads: Annotated[bool, typer.Option("--uploads", help="Clear uploaded files too.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show or clear the visual tokens and transcripts that this host's servers keep on disk."""
+    """Show or clear the visual tokens and transcripts that this host's servers keep on disk.
+
+    Examples:
+      telecine cache
+      telecine cache clear --uploads
+    """
     folder = cache_folder(cache_dir)
     if action == Action.clear:
         patterns = [pattern for kind, pattern in _KINDS.items() if uploads or kind != "uploads"]
@@ -45,7 +51,7 @@ def cache(
 
 
 def _files(folder: Path, pattern: str) -> Iterator[tuple[Path, int]]:
-    """A name that starts with a dot is a file that a running server is still writing."""
+    """Each file with its size. Names that start with a dot are still being written."""
     for path in folder.glob(f"{pattern}/[!.]*"):
         with suppress(FileNotFoundError):
             if path.is_file() and path.parent.name.rpartition("-v")[2].isdigit():

@@ -1,11 +1,9 @@
 """Options and error handling that several commands share."""
 
-import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -21,28 +19,9 @@ CacheDir = Annotated[
 ]
 
 
-def cache_folder(given: Path | None) -> Path:
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return (given or user_cache / "telecine").absolute()
-
-
-def named_values(option: str, pairs: list[str] | None) -> dict[str, Any]:
-    """From NAME=VALUE texts. A value is JSON if it reads as JSON, and else text."""
-    values = {}
-    for pair in pairs or []:
-        name, equals, text = pair.partition("=")
-        if not (name and equals):
-            raise TelecineError(f"{option} takes NAME=VALUE, not {pair!r}")
-        try:
-            values[name] = json.loads(text.lower() if text in ("True", "False") else text)
-        except ValueError:
-            values[name] = text
-    return values
-
-
 @contextmanager
 def using_server_package() -> Iterator[None]:
-    """For the commands that run the server's code in this process."""
+    """Words the server package's errors, and its absence, for a command that runs its code."""
     from telecine_media.errors import UserFacingError
 
     try:

@@ -18,7 +18,12 @@ def compare(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Test whether two runs differ, and list the questions that flipped."""
+    """Test whether two runs differ, and list the questions that flipped.
+
+    Examples:
+      telecine compare runs/base runs/tuned
+      telecine compare runs/a runs/a --condition without_subtitles,with_subtitles
+    """
     from telecine.evals.comparison import Comparison
     from telecine.evals.report.terminal import show
 
@@ -26,5 +31,5 @@ def compare(
     if as_json:
         print(json.dumps(comparison.as_json()))
         return
-    title = comparison.first.findings.title
+    title = comparison.first.scorecard.title
     show(title, f"first: {first}, second: {second}", comparison.notices, comparison.tables())

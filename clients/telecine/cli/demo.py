@@ -23,7 +23,11 @@ def demo(
     ] = None,
     engine: Engine = Engine.auto,
 ) -> None:
-    """Make a few clips and pictures, serve a small model, evaluate it and print the reports."""
+    """Make a few clips and pictures, serve a small model, evaluate it and print the reports.
+
+    Example:
+      telecine demo --out demo/
+    """
     if out and out.exists() and any(out.iterdir()):
         raise TelecineError(f"{out} is not empty: choose another --out")
     for stop in signal.SIGTERM, signal.SIGHUP:
@@ -43,20 +47,33 @@ def demo(
 def _evaluate(folder: Path, address: str, is_kept: bool) -> None:
     import asyncio
 
-    from telecine.evals.backends.model import Target
     from telecine.evals.evaluation import evaluate
     from telecine.evals.generation import Generation
+    from telecine.evals.multiple_choice import options as video
+    from telecine.evals.options import ModelOptions
     from telecine.evals.tasks.contextual import benchmark as contextual
-    from telecine.evals.tasks.contextual.assessment import Assessment
-    from telecine.evals.tasks.video_mme import benchmark as video_mme
+    from telecine.evals.tasks.contextual.options import ItemRunOptions
+    from telecine.evals.tasks.video_mme.benchmark import VideoMME
+    from telecine.options import FrameOptions
 
-    options = video_mme.Options(frames=4, subtitles="both")
-    clips = video_mme.VideoMME(video_mme.load(folder / "data", options), options)
+    # Nothing would restart the demo's server, so neither run waits for it to come back.
+    model = ModelOptions(servers=[address])
+    clip_options = video.Options(
+        model=model,
+        sampling=FrameOptions(frames=4),
+        subtitles="both",
+        run=video.VideoRunOptions(reconnect_seconds=0),
+    )
+    clips = VideoMME(folder / "data", clip_options)
     clips.title = "Demo clips made by telecine. This is not Video-MME."
-    brief = contextual.Options(folder, Generation(max_tokens=24))
-    signs = contextual.ConTextual(folder / "contextual-data", brief, Assessment())
+    sign_options = contextual.Options(
+        model=model,
+        generation=Generation(max_tokens=24),
+        run=ItemRunOptions(reconnect_seconds=0, at_once=8),
+    )
+    signs = contextual.ConTextual(folder / "contextual-data", sign_options)
     signs.title = "Demo pictures made by telecine. This is not ConTextual."
     for benchmark, run in (clips, "run"), (signs, "contextual-run"):
-        report = asyncio.run(evaluate(benchmark, Target([address]), folder / run))
+        report = asyncio.run(evaluate(benchmark, folder / run))
         show_report(report, is_kept)
         check_answered(report)

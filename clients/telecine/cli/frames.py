@@ -6,29 +6,25 @@ from typing import Annotated
 
 import typer
 
-from telecine.cli import sampling
 from telecine.cli.common import Decoder, Json, using_server_package
+from telecine.cli.flags import with_flags
 from telecine.errors import TelecineError
-from telecine.types import Video
+from telecine.options import Flags, FrameOptions
 
 
+@with_flags
 def frames(
-    context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A video.")],
-    frames: sampling.Frames = None,
-    fps: sampling.Fps = None,
-    rule: sampling.Rule = sampling.FrameRule.even,
-    times: sampling.Times = None,
-    start: sampling.Start = 0.0,
-    end: sampling.End = None,
-    max_pixels: sampling.MaxPixels = None,
-    keyframes: sampling.Keyframes = False,
-    square_pixels: sampling.SquarePixels = False,
+    sampling: Annotated[FrameOptions, Flags("Frames")],
     decoder: Decoder = "auto",
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write DIR/<index>.png.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Show the frames that a decoder gives, with no model."""
+    """Show the frames that a decoder gives, with no model.
+
+    Example:
+      telecine frames clip.mp4 --frames 8 --out frames/
+    """
     import asyncio
 
     from telecine._transport.wire import sampling_fields
@@ -39,7 +35,7 @@ def frames(
         from telecine_media.export import export_frames
         from telecine_media.frame_sampling import FrameSampling
 
-        fields = sampling_fields(Video(file, frames, **vars(sampling.read(context))))
+        fields = sampling_fields(sampling.video(file))
         result = asyncio.run(export_frames(file, FrameSampling(**fields), decoder, out))
     if as_json:
         print(json.dumps(result))

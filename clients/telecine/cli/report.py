@@ -15,7 +15,11 @@ Run = Annotated[Path, typer.Argument(metavar="RUN", help="A finished run's folde
 
 
 def report(run: Run) -> None:
-    """Print a run's report, and write it again as HTML, Markdown and CSV."""
+    """Print a run's report, and write it again as HTML, Markdown and CSV.
+
+    Example:
+      telecine report runs/first
+    """
     from telecine.evals import store
     from telecine.evals.report.files import write_report
 
@@ -25,7 +29,7 @@ def report(run: Run) -> None:
 def show_report(report: "Report", is_kept: bool = True) -> None:
     from telecine.evals.report.terminal import show
 
-    show(report.findings.title, report.model, report.notices, report.tables)
+    show(report.scorecard.title, report.model, report.notices, report.tables)
     if is_kept:
         print(f"The full report is {report.run.path / 'report.html'}", file=sys.stderr)
 

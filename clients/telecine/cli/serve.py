@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from telecine.cli.common import CacheDir, Decoder, cache_folder, named_values, using_server_package
+from telecine.cli.common import CacheDir, Decoder, using_server_package
+from telecine.options import cache_folder, named_values
 from telecine.types import DEFAULT_SERVER
 
 

@@ -47,7 +47,7 @@ def write_dataset(folder: Path) -> None:
     for number, clip in enumerate(CLIPS, 1):
         name = f"demo-{number}"
         video = folder / "data" / f"{name}.mp4"
-        write_video(video, _pictures(clip), _FPS, options={"g": "48", "preset": "veryfast"})
+        write_video(video, _frames(clip), _FPS, options={"g": "48", "preset": "veryfast"})
         subtitles = pysubs2.SSAFile()
         line = f"Hello, I am the narrator. My name is {clip.name}."
         subtitles.append(pysubs2.SSAEvent(start=500, end=clip.seconds * 500, text=line))
@@ -74,13 +74,13 @@ def write_dataset(folder: Path) -> None:
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), table)
 
 
-def _pictures(clip: Clip) -> Iterator[NDArray[np.uint8]]:
+def _frames(clip: Clip) -> Iterator[NDArray[np.uint8]]:
     background = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
     font = ImageFont.load_default(72)
     ImageDraw.Draw(background).text((_WIDTH / 2, 70), clip.word, "black", font, anchor="mm")
     count = clip.seconds * _FPS
-    for frame in range(count):
-        picture = background.copy()
-        x = 110 + (_WIDTH - 220) * frame / count
-        ImageDraw.Draw(picture).circle((x, 240), 90, clip.colour)
-        yield np.asarray(picture)
+    for index in range(count):
+        frame = background.copy()
+        x = 110 + (_WIDTH - 220) * index / count
+        ImageDraw.Draw(frame).circle((x, 240), 90, clip.colour)
+        yield np.asarray(frame)

@@ -15,6 +15,8 @@ _STOP_SECONDS = 30
 
 
 class LocalServer(NamedTuple):
+    """A server that is ready, and its process."""
+
     address: str
     metrics_url: str
     process: "subprocess.Popen[str]"
@@ -35,8 +37,10 @@ def local_server(
     ) as process:
         try:
             assert process.stdout
-            found = (re.match(r"ready: grpc (\S+) metrics (\S+)", line) for line in process.stdout)
-            if not (ready := next(filter(None, found), None)):
+            for line in process.stdout:
+                if ready := re.match(r"ready: grpc (\S+) metrics (\S+)", line):
+                    break
+            else:
                 raise TelecineError("the server did not start; its log above says why")
             yield LocalServer(ready[1], ready[2], process)
         finally:

@@ -40,15 +40,16 @@ def write_dataset(folder: Path) -> None:
         table = csv.writer(file)
         table.writerow(["image_url", "instruction", "response", "category"])
         for number, sign in enumerate(SIGNS, 1):
-            _picture(sign).save(folder / (name := f"images/demo-{number}.png"))
+            name = f"images/demo-{number}.png"
+            _image(sign).save(folder / name)
             table.writerow([name, sign.instruction, sign.reference, sign.category])
 
 
-def _picture(sign: Sign) -> Image.Image:
-    picture = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
-    draw, width = ImageDraw.Draw(picture), _WIDTH / len(sign.panels)
+def _image(sign: Sign) -> Image.Image:
+    image = Image.new("RGB", (_WIDTH, _HEIGHT), "white")
+    draw, width = ImageDraw.Draw(image), _WIDTH / len(sign.panels)
     for place, (colour, words) in enumerate(sign.panels.items()):
         draw.rounded_rectangle((place * width + 20, 30, (place + 1) * width - 20, 226), 24, colour)
         middle = (place + 0.5) * width, _HEIGHT / 2
         draw.text(middle, words, "white", ImageFont.load_default(72), anchor="mm")
-    return picture
+    return image

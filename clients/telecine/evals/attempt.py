@@ -14,13 +14,13 @@ from telecine.evals.store import Attempt, RunFolder
 from telecine.types import ServerInfo
 from telecine_proto import __version__
 
-_NOTE_EVERY_SECONDS = 1
+_SAVE_EVERY_SECONDS = 1
 
 
 class AttemptTimer:
-    """Writes the time down as it passes.
+    """Saves an attempt's elapsed time every second.
 
-    A sitting that is killed has had videos encoded for questions that it never recorded. The next
+    An attempt that is killed has had videos encoded for questions that it never recorded. The next
     one finds them cached, so without that time the run would seem faster than it was.
     """
 
@@ -51,7 +51,7 @@ class AttemptTimer:
 
     async def __aexit__(self, kind: object, *exception: object) -> None:
         self._ticking.cancel()
-        self._note()
+        self._save()
         if not kind:
             # An endpoint names the model's revision only in its answers.
             await self._describe_servers()
@@ -66,9 +66,9 @@ class AttemptTimer:
     async def _tick(self) -> None:
         while True:
             with suppress(OSError):  # Writing the next answer will report it.
-                self._note()
-            await asyncio.sleep(_NOTE_EVERY_SECONDS)
+                self._save()
+            await asyncio.sleep(_SAVE_EVERY_SECONDS)
 
-    def _note(self) -> None:
+    def _save(self) -> None:
         self._attempt.seconds = self.elapsed
         self._folder.save_attempt(self.number, self._attempt)

@@ -12,10 +12,10 @@ from telecine.evals.scoring import (
     Outcome,
     Scorecard,
     Table,
-    change,
     estimate,
     label,
-    pairs,
+    pair_up,
+    paired_difference,
 )
 from telecine.evals.store import Run, differences
 
@@ -24,37 +24,40 @@ _QUESTION_CHARACTERS = 70
 
 @dataclass(frozen=True)
 class Comparison:
+    """A comparison pairs two runs' outcomes on the questions that both scored."""
+
     first: Report
     second: Report
-    measure: Metric
+    metric: Metric
     paired: dict[str, list[tuple[Outcome, Outcome]]]  # By condition.
 
     @classmethod
     def of(cls, first_path: Path, second_path: Path, condition: str | None = None) -> "Comparison":
         first, second = (Report.of(Run(path)) for path in (first_path, second_path))
-        one, other = first.findings, second.findings
-        if len(kinds := {report.run.settings["benchmark"] for report in (first, second)}) > 1:
-            raise TelecineError(f"the runs are of different benchmarks: {', '.join(sorted(kinds))}")
-        if not (measure := next((m for m in one.measures if m in other.measures), None)):
+        one, other = first.scorecard, second.scorecard
+        benchmarks = sorted({report.run.settings["benchmark"] for report in (first, second)})
+        if len(benchmarks) > 1:
+            raise TelecineError(f"the runs are of different benchmarks: {', '.join(benchmarks)}")
+        metric = next((each for each in one.metrics if each in other.metrics), None)
+        if not metric:
             raise TelecineError("the runs have no score in common: their table has no references")
-        paired = {
-            a if a == b else f"{a}, then {b}": pairs(
-                one.conditions[a], other.conditions[b], measure
-            )
-            for a, b in _conditions(one, other, condition)
-        }
+        paired = {}
+        for a, b in _conditions(one, other, condition):
+            name = a if a == b else f"{a}, then {b}"
+            paired[name] = pair_up(one.conditions[a], other.conditions[b], metric)
         if not all(paired.values()):
             raise TelecineError("the runs have no question in common")
-        return cls(first, second, measure, paired)
+        return cls(first, second, metric, paired)
 
     @property
     def notices(self) -> list[str]:
         found = []
         for name, report in ("First", self.first), ("Second", self.second):
             found += [f"{name} run: {notice}" for notice in report.notices]
-            outcomes = next(iter(report.findings.conditions.values()))
-            scored = sum(self.measure.name in outcome.scores for outcome in outcomes)
-            if (shared := len(next(iter(self.paired.values())))) < scored:
+            outcomes = next(iter(report.scorecard.conditions.values()))
+            scored = sum(self.metric.name in outcome.scores for outcome in outcomes)
+            shared = len(next(iter(self.paired.values())))
+            if shared < scored:
                 found.append(f"{name} run: only {shared} of its {scored} questions are in both.")
         return found
 
@@ -64,7 +67,7 @@ class Comparison:
         first, second = (
             {"model": report.model}
             | {name: report.run.setting(name) for name in names}
-            | dict(report.findings.settings)
+            | dict(report.scorecard.settings)
             for report in (self.first, self.second)
         )
         return differences(first, second)
@@ -73,25 +76,35 @@ class Comparison:
         return [a for a, _ in self.paired[condition]], [b for _, b in self.paired[condition]]
 
     def _flipped(self, condition: str, to: int) -> list[tuple[Outcome, Outcome]]:
-        name, paired = self.measure.name, self.paired[condition] if self.measure.is_share else []
-        return [(a, b) for a, b in paired if a.scores[name] != b.scores[name] == to]
+        """The questions whose score changed to 1, or to 0."""
+        if not self.metric.is_binary:
+            return []
+        name = self.metric.name
+        pairs = self.paired[condition]
+        return [(a, b) for a, b in pairs if a.scores[name] != to and b.scores[name] == to]
 
     def tables(self) -> list[Table]:
         sides = {label(condition): self._sides(condition) for condition in self.paired}
         scores = [
-            [name, *(estimate(pair[side], self.measure) for pair in sides.values())]
+            [name, *(estimate(pair[side], self.metric) for pair in sides.values())]
             for side, name in enumerate(("first", "second"))
         ]
-        kinds = {k: v for k, v in self.first.findings.breakdowns.items() if k != "sub_category"}
+        kinds = {k: v for k, v in self.first.scorecard.breakdowns.items() if k != "sub_category"}
         tables = [
             Table("What differs", ["", "first", "second"], self.differences),
-            Table(f"{self.measure.name}, with 95% intervals", ["", *sides], scores),
-            accuracy.changes("Second minus first", sides, self.measure, kinds),
+            Table(f"{self.metric.name}, with 95% intervals", ["", *sides], scores),
+            accuracy.difference_table("Second minus first", sides, self.metric, kinds),
         ]
         for condition in self.paired:
             for to, verb in (1, "Gained"), (0, "Lost"):
                 rows = [
-                    [a.id, _cut(a.question), _cut(a.reference), _said(a), _said(b)]
+                    [
+                        a.id,
+                        _shorten(a.question),
+                        _shorten(a.reference),
+                        _short_answer(a),
+                        _short_answer(b),
+                    ]
                     for a, b in self._flipped(condition, to)
                 ]
                 title = f"{verb}, {label(condition)}: {len(rows)}"
@@ -103,15 +116,17 @@ class Comparison:
         for condition in self.paired:
             before, after = self._sides(condition)
             figures = {
-                "first": estimate(before, self.measure),
-                "second": estimate(after, self.measure),
-                "difference": change(before, after, self.measure),
+                "first": estimate(before, self.metric),
+                "second": estimate(after, self.metric),
+                "difference": paired_difference(before, after, self.metric),
             }
-            conditions[condition] = {name: each and asdict(each) for name, each in figures.items()}
+            conditions[condition] = {
+                name: asdict(each) if each else None for name, each in figures.items()
+            }
             for to, name in (1, "gained"), (0, "lost"):
                 conditions[condition] |= {name: [a.id for a, _ in self._flipped(condition, to)]}
         return {
-            "measure": self.measure.name,
+            "measure": self.metric.name,
             "notices": self.notices,
             "differences": {name: values for name, *values in self.differences},
             "conditions": conditions,
@@ -134,9 +149,11 @@ def _conditions(one: Scorecard, other: Scorecard, wanted: str | None) -> list[tu
     return chosen
 
 
-def _said(outcome: Outcome) -> str:
-    return outcome.letter or _cut(outcome.response) or outcome.status
+def _short_answer(outcome: Outcome) -> str:
+    return outcome.letter or _shorten(outcome.response) or outcome.status
 
 
-def _cut(text: str) -> str:
-    return text[:_QUESTION_CHARACTERS] + "…" * (len(text) > _QUESTION_CHARACTERS)
+def _shorten(text: str) -> str:
+    if len(text) <= _QUESTION_CHARACTERS:
+        return text
+    return text[:_QUESTION_CHARACTERS] + "…"

@@ -3,33 +3,26 @@
 from pathlib import Path
 
 from telecine.evals.backends.connection import Connection, connect
-from telecine.evals.backends.model import Target
 from telecine.evals.previews import save_previews
 from telecine.evals.report.files import write_report
 from telecine.evals.report.report import Report
 from telecine.evals.task import Benchmark
 
-PREVIEW_FRAMES = 8
+
+async def evaluate(benchmark: Benchmark, out: Path) -> Report:
+    async with connect(benchmark.target) as connection:
+        return await evaluate_on(connection, benchmark, out)
 
 
-async def evaluate(
-    benchmark: Benchmark, target: Target, out: Path, preview_frames: int = PREVIEW_FRAMES
-) -> Report:
-    async with connect(target) as connection:
-        return await evaluate_on(connection, benchmark, out, preview_frames)
-
-
-async def evaluate_on(
-    connection: Connection, benchmark: Benchmark, out: Path, preview_frames: int
-) -> Report:
+async def evaluate_on(connection: Connection, benchmark: Benchmark, out: Path) -> Report:
     await benchmark.check(connection)
-    context = {"title": benchmark.title, "data": benchmark.data}
-    with connection.open_run(out, benchmark.settings(), **context) as folder:
+    settings = {"benchmark": benchmark.name, **benchmark.settings()}
+    with connection.open_run(out, settings, title=benchmark.title, data=benchmark.origin) as folder:
         groups = await benchmark.groups(connection, folder)
         await connection.run(groups, folder, "questions")
         await benchmark.finish(folder)
         try:
-            await save_previews(connection.router, groups, folder, preview_frames)
+            await save_previews(connection.router, groups, folder, benchmark.preview_frames)
         finally:
             report = write_report(folder)
     return report

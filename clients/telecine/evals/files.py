@@ -27,15 +27,15 @@ def read_text(path: Path | zipfile.Path) -> str:
         raise TelecineError(f"cannot read {path}: {reason}") from error
 
 
-def read_json(path: Path, form: TypeAdapter[T], what: str) -> T:
+def read_json(path: Path, schema: TypeAdapter[T], what: str) -> T:
     try:
-        return form.validate_json(read_text(path))
+        return schema.validate_json(read_text(path))
     except ValidationError as error:
         raise TelecineError(f"{path} is not {what}: {describe_invalid(error, 'at')}") from error
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """A reader sees the old file or the new one, never part of either."""
+    """Writes atomically: a reader sees the old file or the new one, never part of either."""
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
         draft.write_bytes(content)
@@ -54,7 +54,7 @@ def write_json(path: Path, content: Any) -> None:
 
 
 def digest(*parts: object) -> str:
-    """Also serves as a seeded random order that no release of Python can change."""
+    """Hashes values as JSON. Sorting by it is a seeded shuffle that no Python release changes."""
     return blake3(_CANONICAL.encode(parts).encode()).hexdigest()
 
 
@@ -63,7 +63,7 @@ def abbreviate(names: Sequence[str], limit: int = 5) -> str:
 
 
 def describe_invalid(error: ValidationError, item: str) -> str:
-    """Such as "video 3, questions 2, answer: Field required", counting from 1."""
+    """The first error, such as "video 3, questions 2, answer: Field required", counting from 1."""
     fault = error.errors()[0]
     steps = [f" {step + 1}" if isinstance(step, int) else f", {step}" for step in fault["loc"]]
     return f"{item}{''.join(steps)}: {fault['msg']}" if steps else fault["msg"]

@@ -15,36 +15,42 @@ from pydantic import AfterValidator, BaseModel, ValidationError
 from telecine.errors import TelecineError
 from telecine.evals.files import describe_invalid, read_text
 
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
 Row = TypeVar("Row", bound=BaseModel)
-Label = Annotated[str, AfterValidator(lambda text: " ".join(text.split()))]
-_Placed = tuple[str, Mapping[str, Any]]  # Such as "line 3", and that line's cells by column.
+Label = Annotated[str, AfterValidator(one_line)]
+_RawRow = tuple[str, Mapping[str, Any]]  # Its place, such as "line 3", and its cells by column.
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 
 
-def read_rows(path: Path, form: type[Row], keep_empty: bool = False) -> list[Row]:
+def read_rows(path: Path, model: type[Row], keep_empty: bool = False) -> list[Row]:
     """A column is matched to a field whatever its case and spacing. Empty cells are left out."""
-    names = {_key(name): name for name in form.model_fields}
-    needed = [name for name, field in form.model_fields.items() if field.is_required()]
+    names = {_key(name): name for name in model.model_fields}
+    needed = [name for name, field in model.model_fields.items() if field.is_required()]
     match path.suffix.lower():
         case ".parquet":
-            placed = list(_parquet(path))
+            raw_rows = list(_parquet(path))
         case ".json" | ".jsonl" | ".ndjson":
-            placed = list(_json(path))
+            raw_rows = list(_json(path))
         case ".xlsx" | ".xls" | ".ods" | ".numbers":
             raise TelecineError(f"{path} is a spreadsheet: save it as CSV in UTF-8")
         case _:
-            placed = list(_delimited(path, needed))
-    if not placed:
+            raw_rows = list(_delimited(path, needed))
+    if not raw_rows:
         raise TelecineError(f"{path} has no rows")
-    _check_columns(path, [column for _, cells in placed for column in cells], needed)
+    _check_columns(path, [column for _, cells in raw_rows for column in cells], needed)
     rows = []
-    for place, cells in placed:
+    for place, cells in raw_rows:
         known = {names[_key(c)]: value for c, value in cells.items() if _key(c) in names}
-        known = {name: value for name, value in known.items() if keep_empty or _is_filled(value)}
+        if not keep_empty:
+            known = {name: value for name, value in known.items() if _is_filled(value)}
         try:
-            rows.append(form.model_validate(known))
+            rows.append(model.model_validate(known))
         except ValidationError as error:
             fault = describe_invalid(error, "").removeprefix(", ")
             raise TelecineError(f"{path}, {place}: {fault}") from error
@@ -58,8 +64,9 @@ def check_unique(path: Path, what: str, keys: Sequence[str]) -> None:
 
 
 def _key(column: str) -> str:
-    # Video-MME has both video_id and videoID.
-    return "videoID" if column.strip() == "videoID" else re.sub(r"[\W_]", "", column.casefold())
+    if column.strip() == "videoID":  # Video-MME has both video_id and videoID.
+        return "videoID"
+    return re.sub(r"[\W_]", "", column.casefold())
 
 
 def _is_filled(value: Any) -> bool:
@@ -72,7 +79,7 @@ def _check_columns(path: Path, columns: Sequence[str], needed: Sequence[str]) ->
         raise TelecineError(f"{path} has no column {', '.join(missing)}")
 
 
-def _parquet(path: Path) -> Iterator[_Placed]:
+def _parquet(path: Path) -> Iterator[_RawRow]:
     import pyarrow.parquet
 
     try:
@@ -82,8 +89,8 @@ def _parquet(path: Path) -> Iterator[_Placed]:
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
-def _json(path: Path) -> Iterator[_Placed]:
-    """Objects one after another, or in an array."""
+def _json(path: Path) -> Iterator[_RawRow]:
+    """Reads objects that follow one another, or are in an array."""
     text, decoder, at, count = read_text(path), json.JSONDecoder(), 0, 0
     while start := re.compile(r"\S").search(text, at):
         try:
@@ -97,7 +104,7 @@ def _json(path: Path) -> Iterator[_Placed]:
             yield f"row {count}", row
 
 
-def _delimited(path: Path, needed: Sequence[str]) -> Iterator[_Placed]:
+def _delimited(path: Path, needed: Sequence[str]) -> Iterator[_RawRow]:
     text, wanted = read_text(path), {_key(name) for name in needed}
 
     def records(separator: str, strict: bool) -> Any:

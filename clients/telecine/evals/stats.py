@@ -8,7 +8,7 @@ from statistics import NormalDist
 
 Clustered = Iterable[tuple[str, float]]  # Each question's video or image, and its score.
 Range = tuple[float, float]  # Of the values that a mean can take.
-ANY = -math.inf, math.inf
+UNBOUNDED = -math.inf, math.inf
 
 _QUANTILE = 0.975
 _Z = NormalDist().inv_cdf(_QUANTILE)
@@ -16,14 +16,18 @@ _Z = NormalDist().inv_cdf(_QUANTILE)
 
 @dataclass(frozen=True)
 class Estimate:
+    """A mean over `count` questions, with its 95% interval."""
+
     value: float
-    low: float | None  # One video alone can give a mean no interval.
+    low: float | None  # None if the scores show no variance, as with a single video.
     high: float | None
     count: int
 
 
 @dataclass(frozen=True)
 class Difference(Estimate):
+    """The mean change between two runs or conditions, with its paired test."""
+
     p_value: float | None
 
 
@@ -48,16 +52,16 @@ def proportion(scores: Clustered) -> Estimate | None:
         return None
     count, share, variance = _moments(clusters)
     if len(clusters) == 1 or share in (0, 1):
-        size: float = len(clusters)  # Nothing shows how alike questions are, so assume wholly.
+        size: float = len(clusters)  # With no evidence, count a video's questions as one.
     else:
         size = min(share * (1 - share) / variance, count) if variance else count
     middle = share + _Z**2 / (2 * size)
-    reach = _Z * math.sqrt(share * (1 - share) / size + _Z**2 / (4 * size**2))
-    low, high = ((middle + side * reach) / (1 + _Z**2 / size) for side in (-1, 1))
+    margin = _Z * math.sqrt(share * (1 - share) / size + _Z**2 / (4 * size**2))
+    low, high = ((middle + side * margin) / (1 + _Z**2 / size) for side in (-1, 1))
     return Estimate(share, min(max(low, 0), share), max(min(high, 1), share), count)
 
 
-def mean(scores: Clustered, within: Range = ANY) -> Estimate | None:
+def mean(scores: Clustered, bounds: Range = UNBOUNDED) -> Estimate | None:
     """Student's interval, with a degree of freedom for each cluster but one."""
     from scipy.special import stdtrit
 
@@ -66,16 +70,16 @@ def mean(scores: Clustered, within: Range = ANY) -> Estimate | None:
     count, value, variance = _moments(clusters)
     if variance < 1e-18:
         return Estimate(value, None, None, count)
-    reach = float(stdtrit(len(clusters) - 1, _QUANTILE)) * math.sqrt(variance)
-    return Estimate(value, max(value - reach, within[0]), min(value + reach, within[1]), count)
+    margin = float(stdtrit(len(clusters) - 1, _QUANTILE)) * math.sqrt(variance)
+    return Estimate(value, max(value - margin, bounds[0]), min(value + margin, bounds[1]), count)
 
 
-def paired(changes: Clustered, within: Range = (-1, 1)) -> Difference | None:
+def paired(changes: Clustered, bounds: Range = (-1, 1)) -> Difference | None:
     """The mean change, and the two-sided test of there being none."""
     from scipy.special import stdtr
 
     changes = list(changes)
-    if not (estimate := mean(changes, within)):
+    if not (estimate := mean(changes, bounds)):
         return None
     clusters, p_value = _clusters(changes), None
     if all(change == int(change) for _, change in changes):
@@ -87,14 +91,14 @@ def paired(changes: Clustered, within: Range = (-1, 1)) -> Difference | None:
 
 
 def _sign_flip_test(totals: Sequence[int]) -> float:
-    """Exact, over every way to swap the runs' answers video by video.
+    """The exact p-value, over every way to swap the runs' answers video by video.
 
     With one question for each video, this is McNemar's exact test.
     """
     import numpy as np
 
-    chances = np.ones(1)  # Of each sum of the totals that are given a plus sign.
+    probabilities = np.ones(1)  # Of each sum of the totals that are given a plus sign.
     for size in filter(None, map(abs, totals)):
-        chances = (np.pad(chances, (0, size)) + np.pad(chances, (size, 0))) / 2
-    sums = 2 * np.arange(len(chances)) - (len(chances) - 1)
-    return min(float(chances[np.abs(sums) >= abs(sum(totals))].sum()), 1.0)
+        probabilities = (np.pad(probabilities, (0, size)) + np.pad(probabilities, (size, 0))) / 2
+    sums = 2 * np.arange(len(probabilities)) - (len(probabilities) - 1)
+    return min(float(probabilities[np.abs(sums) >= abs(sum(totals))].sum()), 1.0)

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,52 +13,34 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 
 from telecine.errors import TelecineError
 from telecine.evals.files import read_json, read_text, write_json
+from telecine.evals.registry import default_settings
 from telecine.types import Answer, ServerInfo
 
 FORMAT_VERSION = 1
 
-# What a run was made with, if it is older than the setting and so does not record it.
-_UNRECORDED: dict[str, Any] = {
-    "server_options": {},
-    "top_k": 0,
-    "top_p": 1,
-    "min_p": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "seed": 0,
-    "stop": [],
-    "thinking": False,
-    "template_options": {},
-    **dict.fromkeys(("all_subtitles", "transcript", "blind", "choices", "rotations"), False),
-    "durations": [],
-    "domains": [],
-    "task_types": [],
-    "sample": None,
-}
 _SHOWN_CHARACTERS = 120
 
 
 class RunStopped(TelecineError):
-    """Not one question's fault, so the run does not go on."""
+    """An error that is no single question's fault, and so stops the run."""
 
 
 class Record(BaseModel):
     """One line of answers.jsonl. A later line with the same id replaces an earlier one."""
 
     id: str
-    group: str  # The video or image that the question is about.
+    group: str  # The video or image that the question is metadata.
     answer: Answer | None = None
     error: str | None = None
     latency_seconds: float
-    # Which start of the command this came in, and how long after that start.
-    sitting: int
-    elapsed_seconds: float
+    sitting: int  # The number of the attempt that recorded it, under its stored name.
+    elapsed_seconds: float  # Since that attempt began.
     prompt: str = ""  # Its text, with the middle of a long one left out.
     replica: str = ""  # The one that answered, if there were several.
 
 
 class Attempt(BaseModel):
-    """One start of the command that had questions to ask."""
+    """One start of the command that had questions to ask. They are stored in sittings.json."""
 
     started: str
     seconds: float
@@ -66,8 +49,8 @@ class Attempt(BaseModel):
     groups_at_once: int
 
 
-class About(BaseModel, extra="allow"):
-    """run.json."""
+class RunMetadata(BaseModel, extra="allow"):
+    """The contents of run.json."""
 
     format_version: int
     settings: dict[str, Any]
@@ -80,10 +63,10 @@ _ATTEMPTS = TypeAdapter(dict[int, Attempt])
 
 
 class Run:
-    """A folder as it is now, for reading."""
+    """A run's folder as it was when opened, for reading."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.about = path, _read_about(path)
+        self.path, self.metadata = path, _read_metadata(path)
         self.history = _read_journal(path / "answers.jsonl")
         self.latest = {record.id: record for record in self.history}
         file = path / "sittings.json"
@@ -91,10 +74,21 @@ class Run:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self.about.settings
+        return self.metadata.settings
 
     def setting(self, name: str) -> Any:
-        return self.settings.get(name, _UNRECORDED.get(name))
+        """A run that is older than an option does not record it, and had its default."""
+        return self.settings[name] if name in self.settings else self._defaults.get(name)
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {"server_options": {}, **default_settings(self.settings.get("benchmark"))}
+
+    def finished_file(self, name: str) -> Path:
+        """The path of a file that is written only when a run finishes."""
+        if not (self.path / name).exists():
+            raise TelecineError(f"{self.path} is not finished: run its command again to resume")
+        return self.path / name
 
     def answer(self, item_id: str) -> Answer | None:
         return self.latest[item_id].answer if item_id in self.latest else None
@@ -105,7 +99,7 @@ class Run:
 
 
 class RunFolder(Run):
-    """A folder that this process alone may write to."""
+    """A run's folder that this process has locked, for writing."""
 
     def __init__(self, path: Path, journal: BinaryIO) -> None:
         super().__init__(path)
@@ -120,23 +114,23 @@ class RunFolder(Run):
     def next_attempt(self) -> int:
         return 1 + max([0, *self.attempts, *(record.sitting for record in self.history)])
 
-    def save_attempt(self, number: int, sitting: Attempt) -> None:
-        self.attempts[number] = sitting
+    def save_attempt(self, number: int, attempt: Attempt) -> None:
+        self.attempts[number] = attempt
         write_json(self.path / "sittings.json", _ATTEMPTS.dump_python(self.attempts, mode="json"))
 
-    def require(self, **settings: Any) -> None:
-        """The run goes on only with the settings that it has."""
+    def require_settings(self, **settings: Any) -> None:
+        """Stops the run if it was made with other values of these settings."""
         settings = json.loads(json.dumps(settings))
         if changes := differences({name: self.setting(name) for name in settings}, settings):
             named = [f"{name} was {old}, and is now {new}" for name, old, new in changes]
             raise RunStopped(f"cannot resume {self.path}: {'; '.join(named)}. Choose another --out")
 
-    def learn(self, **settings: Any) -> None:
-        """For settings that are known only once work has begun."""
+    def add_settings(self, **settings: Any) -> None:
+        """Records or checks settings that are known only once work has begun."""
         if new := {name: value for name, value in settings.items() if name not in self.settings}:
             self.settings.update(new)
-            write_json(self.path / "run.json", self.about.model_dump(mode="json"))
-        self.require(**settings)
+            write_json(self.path / "run.json", self.metadata.model_dump(mode="json"))
+        self.require_settings(**settings)
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, str, str]]:
@@ -148,16 +142,18 @@ def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[st
             found += [(f"{name}.{inner}", *pair) for inner, *pair in differences(before, after)]
         elif before != after:
             texts = [json.dumps(value, ensure_ascii=False) for value in (before, after)]
-            # Long texts, such as prompts, are shown from just before they part.
-            parting = next((n for n, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0)
-            start = max(parting - _SHOWN_CHARACTERS // 2, 0)
+            # Long texts, such as prompts, are shown from just before they differ.
+            same = next((n for n, (a, b) in enumerate(zip(*texts, strict=False)) if a != b), 0)
+            start = max(same - _SHOWN_CHARACTERS // 2, 0)
             found.append((name, *(_excerpt(text, start) for text in texts)))
     return [(name, before, after) for name, before, after in found]
 
 
 def _excerpt(text: str, start: int) -> str:
     end = start + _SHOWN_CHARACTERS
-    return "…" * bool(start) + text[start:end] + "…" * (len(text) > end)
+    before = "…" if start else ""
+    after = "…" if len(text) > end else ""
+    return before + text[start:end] + after
 
 
 @contextmanager
@@ -172,12 +168,13 @@ def open_run(path: Path, settings: dict[str, Any], context: dict[str, Any]) -> I
         raise TelecineError(f"another telecine is writing to {path}") from None
     with lock:
         if not (path / "run.json").exists():
-            about = {"format_version": FORMAT_VERSION, "settings": settings, **context}
-            write_json(path / "run.json", about)
+            metadata = {"format_version": FORMAT_VERSION, "settings": settings, **context}
+            write_json(path / "run.json", metadata)
         with (path / "answers.jsonl").open("a+b") as journal:
             folder = RunFolder(path, journal)
-            folder.require(**{name: settings[name] for name in ["benchmark"] if name in settings})
-            folder.require(**settings)
+            if "benchmark" in settings:  # Alone first, since every other setting would differ too.
+                folder.require_settings(benchmark=settings["benchmark"])
+            folder.require_settings(**settings)
             # A line cut short by a crash is dropped, and its question asked again.
             journal.seek(0)
             journal.truncate(journal.read().rfind(b"\n") + 1)
@@ -185,14 +182,15 @@ def open_run(path: Path, settings: dict[str, Any], context: dict[str, Any]) -> I
             os.fsync(journal.fileno())
 
 
-def _read_about(path: Path) -> About:
+def _read_metadata(path: Path) -> RunMetadata:
     if not (path / "run.json").is_file():
         raise TelecineError(f"{path} is not a run: it has no run.json")
     try:
-        about = json.loads(read_text(path / "run.json"))
-        if (version := about["format_version"]) != FORMAT_VERSION:
+        metadata = json.loads(read_text(path / "run.json"))
+        version = metadata["format_version"]
+        if version != FORMAT_VERSION:
             raise TelecineError(f"{path} is in run format {version}, which needs a newer telecine")
-        return About.model_validate(about)
+        return RunMetadata.model_validate(metadata)
     except (ValueError, KeyError, TypeError) as error:
         raise TelecineError(f"{path / 'run.json'} is damaged, or not telecine's") from error
 

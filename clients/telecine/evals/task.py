@@ -1,33 +1,41 @@
-"""What a benchmark provides, and how a run finds its own."""
+"""What a benchmark provides."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from telecine.errors import TelecineError
+from telecine.evals.registry import BENCHMARKS, benchmark_class
 from telecine.evals.scoring import Scorecard
 from telecine.evals.store import Run, RunFolder
 
 if TYPE_CHECKING:
     from telecine.evals.backends.connection import Connection
+    from telecine.evals.backends.model import Target
     from telecine.evals.group import Group
-
-# By the "benchmark" setting: the module whose `findings(run)` reads such a run.
-BENCHMARKS = {
-    "video-mme": "telecine.evals.tasks.video_mme.findings",
-    "contextual": "telecine.evals.tasks.contextual.findings",
-}
 
 
 class Benchmark(ABC):
+    """A benchmark turns its data into queries, and a run's answers into a scorecard."""
+
+    name: ClassVar[str]  # Its key in the registry.
+    options_type: ClassVar[type[Any]]  # The model that gives its command's flags.
+    data_help: ClassVar[str] = "The data set."
+    examples: ClassVar[Sequence[str]] = ("DATA --out runs/first",)  # For its command's help.
+
     title: str
-    data: str  # Where the questions came from.
+    origin: str  # Where the questions came from.
+    target: "Target"  # The model that answers.
+    preview_frames: int = 8
+
+    @abstractmethod
+    def __init__(self, data: Path, options: Any) -> None:
+        """Reads the data, and raises any mistake that can be found without a server."""
 
     @abstractmethod
     def settings(self) -> dict[str, Any]:
-        """All but the model that decides the answers. A run resumes only if none has changed."""
+        """All that decides the answers, but the model. A run resumes only if none has changed."""
 
     async def check(self, connection: "Connection") -> None:  # noqa: B027
         """Raises whatever would otherwise stop the run part-way."""
@@ -36,19 +44,17 @@ class Benchmark(ABC):
     async def groups(self, connection: "Connection", folder: RunFolder) -> Sequence["Group"]:
         """The questions. Work done here is not timed."""
 
+    async def finish(self, folder: RunFolder) -> None:  # noqa: B027
+        """Writes all that `score` will need besides the answers."""
+
+    @classmethod
     @abstractmethod
-    async def finish(self, folder: RunFolder) -> None:
-        """Writes all that `findings` will need besides the answers."""
+    def score(cls, run: Run) -> Scorecard:
+        """Scores a finished run from its folder alone."""
 
 
-def read_findings(run: Run) -> Scorecard:
-    if not (module := BENCHMARKS.get(name := run.settings.get("benchmark", ""))):
+def score_run(run: Run) -> Scorecard:
+    name = run.settings.get("benchmark", "")
+    if name not in BENCHMARKS:
         raise TelecineError(f"{run.path} is a run of {name!r}, which this telecine does not have")
-    findings: Scorecard = import_module(module).findings(run)
-    return findings
-
-
-def finished_file(run: Run, name: str) -> Path:
-    if not (run.path / name).exists():
-        raise TelecineError(f"{run.path} is not finished: run its command again to resume")
-    return run.path / name
+    return benchmark_class(name).score(run)

@@ -16,5 +16,5 @@ def read_template(path: Path, needed: Sequence[str]) -> str:
 
 
 def fill(template: str, **values: str) -> str:
-    """In one pass, so that a blank's name inside a value stays as it is."""
+    """Fills the blanks in one pass, so that a blank's name inside a value stays as it is."""
     return re.sub(r"\{(\w+)\}", lambda blank: values.get(blank[1], blank[0]), template)

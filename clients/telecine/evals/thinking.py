@@ -2,5 +2,5 @@
 
 
 def after_thinking(response: str) -> str:
-    """Nothing, if the thinking never ended."""
+    """The text after the thinking. It is empty if the thinking never ended."""
     return response.rpartition("</think>")[2].partition("<think>")[0]

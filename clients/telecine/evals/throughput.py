@@ -10,7 +10,7 @@ from telecine.types import Receipt
 
 
 @dataclass(frozen=True)
-class Share:
+class ReplicaLoad:
     """What one replica did."""
 
     questions: int
@@ -21,6 +21,8 @@ class Share:
 
 @dataclass(frozen=True)
 class Throughput:
+    """A run's speed, as summary.json gives it."""
+
     questions: int
     seconds: float
     questions_per_second: float
@@ -33,15 +35,17 @@ class Throughput:
     cached_prompt_tokens: int
     stage_seconds: dict[str, float]
     cache_state: str  # "cold", "warm" or "partly warm", or "not known" where nothing says.
-    replicas: dict[str, Share]  # Empty where there was one.
+    replicas: dict[str, ReplicaLoad]  # Empty where there was one.
 
 
-def measure(history: Sequence[Record], timed: Mapping[int, Attempt] | None = None) -> Throughput:
-    """Rates are of answered questions, over the time of every sitting."""
-    sittings = defaultdict[int, float](float, {n: s.seconds for n, s in (timed or {}).items()})
+def measure(history: Sequence[Record], attempts: Mapping[int, Attempt] | None = None) -> Throughput:
+    """Rates are of answered questions, over the time of every attempt."""
+    spans = defaultdict[int, float](float)  # The seconds of each attempt.
+    for number, attempt in (attempts or {}).items():
+        spans[number] = attempt.seconds
     for record in history:
-        sittings[record.sitting] = max(sittings[record.sitting], record.elapsed_seconds)
-    seconds = sum(sittings.values())
+        spans[record.sitting] = max(spans[record.sitting], record.elapsed_seconds)
+    seconds = sum(spans.values())
 
     def rate(amount: float) -> float:
         return amount / seconds if seconds else 0.0
@@ -79,16 +83,18 @@ def measure(history: Sequence[Record], timed: Mapping[int, Attempt] | None = Non
         cached_prompt_tokens=sum(receipt.cached_prompt_tokens for _, receipt in answered),
         stage_seconds=dict(sorted(stages.items(), key=lambda stage: -stage[1])),
         cache_state=_cache_state(list(encoded.values())),
-        replicas=_shares([(record, receipt) for record, receipt in answered if record.replica]),
+        replicas=_replica_loads(
+            [(record, receipt) for record, receipt in answered if record.replica]
+        ),
     )
 
 
-def _shares(answered: Sequence[tuple[Record, Receipt]]) -> dict[str, Share]:
+def _replica_loads(answered: Sequence[tuple[Record, Receipt]]) -> dict[str, ReplicaLoad]:
     by_replica = defaultdict[str, list[tuple[str, Receipt]]](list)
     for record, receipt in answered:
         by_replica[record.replica].append((record.group, receipt))
     return {
-        name: Share(
+        name: ReplicaLoad(
             questions=len(own),
             groups=len({group for group, _ in own}),
             encoded=len({g for g, r in own if any(m.visual_cache == "miss" for m in r.media)}),
@@ -102,4 +108,6 @@ def _shares(answered: Sequence[tuple[Record, Receipt]]) -> dict[str, Share]:
 def _cache_state(encoded: Sequence[bool]) -> str:
     if not encoded:
         return "not known"
-    return "cold" if all(encoded) else "partly warm" if any(encoded) else "warm"
+    if all(encoded):
+        return "cold"
+    return "partly warm" if any(encoded) else "warm"

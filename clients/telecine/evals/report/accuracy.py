@@ -8,67 +8,72 @@ from telecine.evals.scoring import (
     Outcome,
     Scorecard,
     Table,
-    change,
     estimate,
     label,
+    paired_difference,
     with_label,
 )
 
 _RADAR_LABELS = range(5, 13)
 
 
-def overview(findings: Scorecard) -> Table:
-    conditions = findings.conditions.values()
+def overview_table(scorecard: Scorecard) -> Table:
+    conditions = scorecard.conditions.values()
     rows: list[list[Cell]] = [
-        [measure.name, *(estimate(outcomes, measure) for outcomes in conditions)]
-        for measure in findings.measures
+        [metric.name, *(estimate(outcomes, metric) for outcomes in conditions)]
+        for metric in scorecard.metrics
     ]
     rows.append(["questions", *(str(len(outcomes)) for outcomes in conditions)])
     for status in "unreadable", "failed", "not judged":
         counts = [sum(o.status == status for o in outcomes) for outcomes in conditions]
         if any(counts):
             rows.append([status, *map(str, counts)])
-    caption = f"Out of 100, with 95% intervals. {findings.explanation}"
-    return Table("Overall", ["", *map(label, findings.conditions)], rows, caption)
+    caption = f"Out of 100, with 95% intervals. {scorecard.explanation}"
+    return Table("Overall", ["", *map(label, scorecard.conditions)], rows, caption)
 
 
-def breakdowns(findings: Scorecard) -> Iterator[Table]:
-    for rank, measure in enumerate(findings.measures):
-        for kind, labels in findings.breakdowns.items():
-            yield _breakdown(findings, measure, kind, labels, is_detail=rank > 0)
+def breakdown_tables(scorecard: Scorecard) -> Iterator[Table]:
+    for rank, metric in enumerate(scorecard.metrics):
+        for kind, values in scorecard.breakdowns.items():
+            yield _breakdown(scorecard, metric, kind, values, is_detail=rank > 0)
 
 
 def _breakdown(
-    findings: Scorecard, measure: Metric, kind: str, labels: Sequence[str], is_detail: bool
+    scorecard: Scorecard, metric: Metric, kind: str, values: Sequence[str], is_detail: bool
 ) -> Table:
     rows = []
-    for value in labels:
-        parts = [with_label(outcomes, kind, value) for outcomes in findings.conditions.values()]
-        count = sum(measure.name in outcome.scores for outcome in parts[0])
-        rows.append([value, str(count), *(estimate(part, measure) for part in parts)])
+    for value in values:
+        parts = [with_label(outcomes, kind, value) for outcomes in scorecard.conditions.values()]
+        count = sum(metric.name in outcome.scores for outcome in parts[0])
+        rows.append([value, str(count), *(estimate(part, metric) for part in parts)])
     return Table(
-        f"By {label(kind)}: {measure.name}",
-        ["", "n", *map(label, findings.conditions)],
+        f"By {label(kind)}: {metric.name}",
+        ["", "n", *map(label, scorecard.conditions)],
         rows,
-        chart="radar" if len(labels) in _RADAR_LABELS and not is_detail else "bars",
+        chart="radar" if len(values) in _RADAR_LABELS and not is_detail else "bars",
         is_detail=is_detail,
     )
 
 
-def changes(
+def difference_table(
     title: str,
     columns: Mapping[str, tuple[Sequence[Outcome], Sequence[Outcome]]],
-    measure: Metric,
+    metric: Metric,
     kinds: Mapping[str, Sequence[str]],
 ) -> Table:
     """Each column is the questions before and after something changed."""
-    rows: list[list[Cell]] = [["overall", *(change(*pair, measure) for pair in columns.values())]]
-    for kind, labels in kinds.items():
-        for value in labels:
-            cells = (change(with_label(a, kind, value), b, measure) for a, b in columns.values())
+    rows: list[list[Cell]] = [
+        ["overall", *(paired_difference(*pair, metric) for pair in columns.values())]
+    ]
+    for kind, values in kinds.items():
+        for value in values:
+            cells = (
+                paired_difference(with_label(a, kind, value), b, metric)
+                for a, b in columns.values()
+            )
             rows.append([f"{label(kind)}: {value}", *cells])
     caption = (
-        f"Points of {measure.name}, on the same questions, with 95% intervals. "
+        f"Points of {metric.name}, on the same questions, with 95% intervals. "
         "Each p is of a paired two-sided test, not corrected for the number of rows."
     )
     return Table(title, ["", *columns], rows, caption)

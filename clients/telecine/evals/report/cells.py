@@ -9,11 +9,12 @@ def format_value(estimate: Estimate) -> str:
 
 
 def format_ci(estimate: Estimate) -> str:
-    """Its interval, and for a difference its test."""
+    """The confidence interval, and for a difference the p-value."""
     parts = []
     if estimate.low is not None and estimate.high is not None:
         parts.append(f"{_number(estimate, estimate.low)} to {_number(estimate, estimate.high)}")
-    if isinstance(estimate, Difference) and (p := estimate.p_value) is not None:
+    if isinstance(estimate, Difference) and estimate.p_value is not None:
+        p = estimate.p_value
         parts.append("p<0.001" if p < 0.001 else f"p={p:.3f}")
     return ", ".join(parts)
 
@@ -21,7 +22,8 @@ def format_ci(estimate: Estimate) -> str:
 def format_cell(cell: Cell) -> str:
     if not isinstance(cell, Estimate):
         return "-" if cell is None else cell
-    return f"{format_value(cell)} ({format_ci(cell)})" if format_ci(cell) else format_value(cell)
+    value, interval = format_value(cell), format_ci(cell)
+    return f"{value} ({interval})" if interval else value
 
 
 def _number(estimate: Estimate, value: float) -> str:

@@ -15,7 +15,7 @@ class Spoke(NamedTuple):
 
 
 class Radar(NamedTuple):
-    """On a circle of radius 100."""
+    """A radar chart, on a circle of radius 100."""
 
     spokes: list[Spoke]
     shapes: dict[str, list[tuple[float, float]]]
@@ -28,7 +28,7 @@ def series(table: Table) -> list[int]:
 
 
 def radar(table: Table) -> Radar | None:
-    """None if a figure is missing, which the shape would show as a zero."""
+    """Returns None if a figure is missing, which the shape would show as a zero."""
     spokes = []
     for turn, row in enumerate(table.rows):
         angle = math.tau * turn / len(table.rows)

@@ -16,21 +16,21 @@ _ESTIMATE_COLUMNS = "condition", "measure", "by", "label", "value", "low", "high
 
 def write_report(run: Run) -> Report:
     report = Report.of(run)
-    findings, estimates = report.findings, list(_estimates(report.findings))
+    scorecard, estimates = report.scorecard, list(_estimates(report.scorecard))
     write_json(
         run.path / "summary.json",
         {
             "format_version": FORMAT_VERSION,
-            "settings": {**run.settings, **findings.settings},
-            "server": run.about.server and asdict(run.about.server),
+            "settings": {**run.settings, **scorecard.settings},
+            "server": asdict(run.metadata.server) if run.metadata.server else None,
             "notices": report.notices,
-            **findings.summary,
+            **scorecard.summary,
             "estimates": [dict(zip(_ESTIMATE_COLUMNS, row, strict=True)) for row in estimates],
             "throughput": asdict(report.speed),
             "failures": run.failures,
         },
     )
-    text = markdown(findings.title, report.model, report.notices, report.tables)
+    text = markdown(scorecard.title, report.model, report.notices, report.tables)
     write_text(run.path / "report.md", text)
     write_csv(run.path / "scores.csv", _ESTIMATE_COLUMNS, estimates)
     _write_questions(report)
@@ -38,21 +38,21 @@ def write_report(run: Run) -> Report:
     return report
 
 
-def _estimates(findings: Scorecard) -> Iterator[tuple[Any, ...]]:
-    for condition, outcomes in findings.conditions.items():
+def _estimates(scorecard: Scorecard) -> Iterator[tuple[Any, ...]]:
+    for condition, outcomes in scorecard.conditions.items():
         parts = [("overall", "", list(outcomes))] + [
-            (kind, label, with_label(outcomes, kind, label))
-            for kind, labels in findings.breakdowns.items()
-            for label in labels
+            (kind, value, with_label(outcomes, kind, value))
+            for kind, values in scorecard.breakdowns.items()
+            for value in values
         ]
-        for measure in findings.measures:
-            for kind, label, part in parts:
-                if found := estimate(part, measure):
-                    yield condition, measure.name, kind, label, *vars(found).values()
+        for metric in scorecard.metrics:
+            for kind, value, part in parts:
+                if found := estimate(part, metric):
+                    yield condition, metric.name, kind, value, *vars(found).values()
 
 
 def _write_questions(report: Report) -> None:
-    conditions, measures = report.findings.conditions, [m.name for m in report.findings.measures]
+    conditions, metrics = report.scorecard.conditions, [m.name for m in report.scorecard.metrics]
     kinds = list(dict.fromkeys(k for each in conditions.values() for o in each for k in o.labels))
     texts = "question", "reference", "response", "letter", "status"
     failures = report.run.failures
@@ -61,11 +61,11 @@ def _write_questions(report: Report) -> None:
             *(condition, outcome.id, outcome.group),
             *(outcome.labels.get(kind) for kind in kinds),
             *(getattr(outcome, name) for name in texts),
-            *(outcome.scores.get(name) for name in measures),
+            *(outcome.scores.get(name) for name in metrics),
             failures.get(outcome.record_id),
         ]
         for condition, outcomes in conditions.items()
         for outcome in outcomes
     )
-    columns = "condition", "id", "group", *kinds, *texts, *measures, "error"
+    columns = "condition", "id", "group", *kinds, *texts, *metrics, "error"
     write_csv(report.run.path / "questions.csv", columns, rows)

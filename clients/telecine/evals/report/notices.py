@@ -11,18 +11,19 @@ _MANY = 0.25
 _FEWEST_FOR_A_PATTERN = 4
 
 
-def notices(run: Run, findings: Scorecard) -> Iterator[str]:
+def notices(run: Run, scorecard: Scorecard) -> Iterator[str]:
     yield from _failures(run.failures)
-    for condition, outcomes in findings.conditions.items():
-        where = f" {label(condition)}" if len(findings.conditions) > 1 else ""
+    for condition, outcomes in scorecard.conditions.items():
+        where = f" {label(condition)}" if len(scorecard.conditions) > 1 else ""
         yield from _unreadable(run, outcomes, where)
         yield from _one_letter(outcomes, where)
-    servers = [server for sitting in run.attempts.values() for server in sitting.servers]
+    servers = [server for attempt in run.attempts.values() for server in attempt.servers]
     for name in "engine", "device", "model_revision":
-        if len(values := {getattr(server, name) for server in servers} - {""}) > 1:
+        values = {getattr(server, name) for server in servers} - {""}
+        if len(values) > 1:
             named = ", ".join(sorted(values))
             yield f"The answers come from more than one {label(name)}: {named}."
-    yield from findings.notices
+    yield from scorecard.notices
 
 
 def _failures(failures: Mapping[str, str]) -> Iterator[str]:
@@ -47,7 +48,7 @@ def _unreadable(run: Run, outcomes: Sequence[Outcome], where: str) -> Iterator[s
 
 
 def _one_letter(outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
-    """Most answers have the same letter, and far more than the right answers do."""
+    """Warns if most answers have one letter, and far more of them than the right answers."""
     read = [outcome for outcome in outcomes if outcome.letter]
     for letter, count in Counter(outcome.letter for outcome in read).most_common(1):
         right = sum(outcome.reference == letter for outcome in read)

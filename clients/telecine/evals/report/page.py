@@ -43,19 +43,19 @@ def render(template: str, **values: Any) -> str:
 
 
 def run_page(report: Report) -> str:
-    findings = report.findings
+    scorecard = report.scorecard
     headlines = [
-        (condition, measure.name, found)
-        for measure in findings.measures[:1]
-        for condition, outcomes in findings.conditions.items()
-        if (found := estimate(outcomes, measure))
+        (condition, metric.name, found)
+        for metric in scorecard.metrics[:1]
+        for condition, outcomes in scorecard.conditions.items()
+        if (found := estimate(outcomes, metric))
     ]
     questions = list(_questions(report))
     groups = dict.fromkeys(question["group"] for question in questions)
     previews = {g: seen.model_dump() for g in groups if (seen := read_preview(report.run, g))}
     return render(
         "run.html",
-        title=findings.title,
+        title=scorecard.title,
         subject=report.model,
         notices=report.notices,
         report=report,
@@ -65,23 +65,23 @@ def run_page(report: Report) -> str:
 
 
 def _questions(report: Report) -> Iterator[dict[str, Any]]:
-    findings = report.findings
-    kinds = findings.breakdowns
-    for condition, outcomes in findings.conditions.items():
+    scorecard = report.scorecard
+    kinds = scorecard.breakdowns
+    for condition, outcomes in scorecard.conditions.items():
         for outcome in outcomes:
             facets = {"result": outcome.status, "condition": label(condition)}
             facets |= {label(kind): outcome.labels.get(kind, "") for kind in kinds}
             notes = dict(outcome.notes)
             notes |= {
-                measure.name: f"{100 * outcome.scores[measure.name]:.1f}"
-                for measure in findings.measures
-                if not measure.is_share and measure.name in outcome.scores
+                metric.name: f"{100 * outcome.scores[metric.name]:.1f}"
+                for metric in scorecard.metrics
+                if not metric.is_binary and metric.name in outcome.scores
             }
             if record := report.run.latest.get(outcome.record_id):
                 notes |= {"error": record.error or "", "prompt": record.prompt}
                 if answer := record.answer:
-                    chances = answer.choice_probabilities.items()
-                    notes["probabilities"] = ", ".join(f"{c} {p:.3f}" for c, p in chances)
+                    choices = answer.choice_probabilities.items()
+                    notes["probabilities"] = ", ".join(f"{c} {p:.3f}" for c, p in choices)
                     notes["thinking"] = answer.thinking
             texts = "id", "group", "question", "options", "reference", "response", "letter"
             yield {name: getattr(outcome, name) for name in texts} | {

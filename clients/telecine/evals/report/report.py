@@ -6,14 +6,16 @@ from telecine.evals.report import accuracy, run_tables
 from telecine.evals.report.notices import notices
 from telecine.evals.scoring import Scorecard, Table
 from telecine.evals.store import Run
-from telecine.evals.task import read_findings
+from telecine.evals.task import score_run
 from telecine.evals.throughput import Throughput, measure
 
 
-@dataclass(frozen=True, repr=False)  # asyncio.run would spell out every answer.
+@dataclass(frozen=True, repr=False)  # asyncio.run calls repr, which would be slow.
 class Report:
+    """A report holds a run's scores and speed, and the tables that show them."""
+
     run: Run
-    findings: Scorecard
+    scorecard: Scorecard
     speed: Throughput
     notices: list[str]
     overview: Table
@@ -25,23 +27,24 @@ class Report:
 
     @classmethod
     def of(cls, run: Run) -> "Report":
-        findings, speed = read_findings(run), measure(run.history, run.attempts)
+        scorecard, speed = score_run(run), measure(run.history, run.attempts)
         return cls(
             run,
-            findings,
+            scorecard,
             speed,
-            list(notices(run, findings)),
-            accuracy.overview(findings),
-            [*accuracy.breakdowns(findings), *findings.tables],
+            list(notices(run, scorecard)),
+            accuracy.overview_table(scorecard),
+            [*accuracy.breakdown_tables(scorecard), *scorecard.tables],
             run_tables.throughput_table(speed),
             run_tables.replica_table(speed),
             run_tables.stage_table(speed),
-            run_tables.provenance_table(run, findings),
+            run_tables.provenance_table(run, scorecard),
         )
 
     @property
     def model(self) -> str:
-        if not (info := self.run.about.server):
+        info = self.run.metadata.server
+        if not info:
             return ""
         return f"{info.model} on {', '.join(filter(None, (info.engine, info.device, info.dtype)))}"
 

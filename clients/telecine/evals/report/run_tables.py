@@ -43,24 +43,28 @@ def stage_table(speed: Throughput) -> Table:
     return Table("Seconds by stage", ["", ""], rows, caption)
 
 
-def provenance_table(run: Run, findings: Scorecard) -> Table:
-    facts = [("data", run.about.data), *_seen(run), *{**run.settings, **findings.settings}.items()]
-    if run.about.server:
-        server = vars(run.about.server) | {"replicas": len(run.about.server.replicas) or None}
+def provenance_table(run: Run, scorecard: Scorecard) -> Table:
+    facts = [
+        ("data", run.metadata.data),
+        *_observed(run),
+        *{**run.settings, **scorecard.settings}.items(),
+    ]
+    if run.metadata.server:
+        server = vars(run.metadata.server) | {"replicas": len(run.metadata.server.replicas) or None}
         facts += [(f"server {name}", value) for name, value in server.items()]
-    for number, sitting in run.attempts.items():
+    for number, attempt in run.attempts.items():
         servers = [
             " ".join(filter(None, (each.engine, each.device, each.version, each.model_revision)))
-            for each in sitting.servers
+            for each in attempt.servers
         ]
-        about = sitting.model_dump() | {"seconds": round(sitting.seconds, 1), "servers": servers}
-        facts.append((f"sitting {number}", about))
+        details = attempt.model_dump() | {"seconds": round(attempt.seconds, 1), "servers": servers}
+        facts.append((f"sitting {number}", details))
     rows = [(label(name), _text(value)) for name, value in facts if value not in ("", {}, None)]
     return Table("To repeat this run", ["", ""], rows, is_detail=True)
 
 
-def _seen(run: Run) -> Iterator[tuple[str, Any]]:
-    """What the settings came to, which matters most where the model's own rule decided."""
+def _observed(run: Run) -> Iterator[tuple[str, Any]]:
+    """What the model was really given, which the settings may leave to its own rule."""
     answers = [record.answer for record in run.latest.values() if record.answer]
     media = [each for answer in answers for each in answer.receipt.media]
     plans = [each.plan for each in media if each.plan]

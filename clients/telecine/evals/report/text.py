@@ -31,12 +31,12 @@ def _escaped(text: str) -> str:
 
 def write_csv(path: Path, columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     sheet = io.StringIO()
-    csv.writer(sheet).writerows([_inert(cell) for cell in row] for row in (columns, *rows))
-    # The mark is what makes Excel read it as UTF-8.
+    csv.writer(sheet).writerows([_escape_formula(cell) for cell in row] for row in (columns, *rows))
+    # The byte-order mark is what makes Excel read it as UTF-8.
     write_text(path, "\ufeff" + sheet.getvalue())
 
 
-def _inert(cell: object) -> object:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(cell: object) -> object:
+    """Quotes text that a spreadsheet would run as a formula."""
     is_formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
     return f"'{cell}" if is_formula else cell

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from telecine.errors import TelecineError
@@ -13,20 +12,27 @@ from telecine.evals.report.report import Report
 from telecine.evals.store import Run, RunFolder, open_run
 from telecine.evals.tasks.contextual.dataset import Instruction, saved_items
 from telecine.evals.tasks.contextual.judging import Judge, judge_all, judges_of
-from telecine.evals.tasks.contextual.metrics import add_metrics
+from telecine.evals.tasks.contextual.metrics import add_metrics, parse_metrics
+from telecine.evals.tasks.contextual.options import AssessmentOptions, ItemRunOptions
 from telecine.evals.tasks.contextual.ratings import read_ratings
 
 
-@dataclass
 class Assessment:
-    judge: Judge | None = None
-    metrics: Sequence[tuple[str, str]] = ()
-    ratings: Path | None = None
-    _connection: Connection | None = field(default=None, init=False)
-    _ratings: dict[str, float] | None = field(default=None, init=False)
+    """An assessment scores a run's answers with a judge, learned metrics and people's ratings."""
 
-    async def prepare(self, items: Sequence[Instruction], model: str, held: AsyncExitStack) -> None:
-        """Finds every fault that it can, before any question is asked."""
+    def __init__(self, options: AssessmentOptions, run_options: ItemRunOptions) -> None:
+        options.check()
+        self.judge = None
+        if options.judge:
+            target = run_options.target([options.judge], options.judging.endpoint, "judge-")
+            self.judge = Judge.of(target, options.judging)
+        self.metrics = parse_metrics(options.metrics)
+        self.ratings = options.ratings
+        self._connection: Connection | None = None
+        self._ratings: dict[str, float] | None = None
+
+    async def prepare(self, items: Sequence[Instruction], model: str, exit_stack: AsyncExitStack) -> None:
+        """Raises every mistake that can be found before any question is asked."""
         if (self.judge or self.metrics or self.ratings) and not any(i.response for i in items):
             raise TelecineError(
                 "the table has no references in a response column, so its answers cannot be "
@@ -35,7 +41,7 @@ class Assessment:
         if self.ratings:
             self._ratings = read_ratings(self.ratings, model, {item.image_url for item in items})
         if self.judge:
-            self._connection = await held.enter_async_context(connect(self.judge.target))
+            self._connection = await exit_stack.enter_async_context(connect(self.judge.target))
             await self._connection.check_plain_answers("--judge")
 
     async def apply(self, folder: RunFolder) -> None:
@@ -49,23 +55,23 @@ class Assessment:
             await judge_all(self.judge, self._connection, items, folder)
         for judged in judges_of(folder)[:1]:
             # An item left out would drop from the leaderboard's denominator, and raise the score.
-            verdicts = {i.image_url: judged.verdict(i.image_url) for i in items if i.response}
-            marks = {url: int(bool(each and each.accepted)) for url, each in verdicts.items()}
+            verdicts = judged.readable_verdicts(items)
+            marks = {i.image_url: int(verdicts.get(i.image_url, 0)) for i in items if i.response}
             write_json(folder.path / "judgments.json", {model: marks})
         add_metrics(folder, items, self.metrics)
 
 
 def model_name(run: Run) -> str:
-    return run.about.server.model if run.about.server else "model"
+    return run.metadata.server.model if run.metadata.server else "model"
 
 
 async def assess(path: Path, assessment: Assessment) -> Report:
-    """For a finished run. The model that answered is not needed."""
+    """Assesses a finished run. The model that answered is not needed."""
     run = Run(path)
     if run.settings.get("benchmark") != "contextual":
         raise TelecineError(f"{path} is not a ConTextual run, and only those have a judge")
-    async with AsyncExitStack() as held:
-        await assessment.prepare(saved_items(run), model_name(run), held)
+    async with AsyncExitStack() as exit_stack:
+        await assessment.prepare(saved_items(run), model_name(run), exit_stack)
         with open_run(path, {}, {}) as folder:
             await assessment.apply(folder)
             return write_report(folder)

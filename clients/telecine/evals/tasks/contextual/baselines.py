@@ -26,11 +26,14 @@ _CAPTION_PROMPT = "Describe this image in detail: its objects, its text, and whe
 
 
 class Baseline:
+    """A baseline writes each item's prompt from the text in its image, and any caption."""
+
     def __init__(self, kind: str, boxes: Mapping[str, list[ocr.Box] | str], captions: Run | None):
         self._kind, self._boxes, self._captions = kind, boxes, captions
 
     def prompt(self, url: str, instruction: str) -> str:
-        if isinstance(boxes := self._boxes[url], str):
+        boxes = self._boxes[url]
+        if isinstance(boxes, str):  # Why OCR failed.
             raise TelecineError(boxes)
         caption = ""
         if self._captions:
@@ -44,7 +47,7 @@ class Baseline:
 async def caption_all(
     captioner: Connection, images: Mapping[str, Path], folder: RunFolder, max_tokens: int
 ) -> Run:
-    """A run within the run, so that it resumes and is recorded in the same way."""
+    """Captions the images in a nested run, which resumes and is recorded like any other."""
     generation, groups = Generation(max_tokens), []
     for url, path in images.items():
         query = partial(generation.query, url, [Message([Image(path), _CAPTION_PROMPT])])

@@ -10,7 +10,6 @@ from telecine.evals import hub
 from telecine.evals.files import abbreviate, read_json, write_json
 from telecine.evals.rows import Label, check_unique, read_rows
 from telecine.evals.store import Run
-from telecine.evals.task import finished_file
 
 NATURAL_SCENES = "Misc. Natural Scenes"
 CATEGORIES = (
@@ -23,6 +22,8 @@ _TABLE_SUFFIXES = ".csv", ".tsv", ".parquet", ".jsonl"
 
 
 class Instruction(BaseModel):
+    """One item: an image, and an instruction about it."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
 
     image_url: str  # Also the item's key.
@@ -32,6 +33,8 @@ class Instruction(BaseModel):
 
 
 class Source(NamedTuple):
+    """A table of items, and where it came from."""
+
     origin: str
     instructions: list[Instruction]
     images: Path | None  # The folder beside the table, if there is one.
@@ -68,6 +71,7 @@ def _only_table(data: Path, files: list[Path]) -> Path:
 
 
 def category_rank(instruction: Instruction) -> int:
+    """Sorts the eight categories in the paper's order, and any other last."""
     return (*CATEGORIES, instruction.category).index(instruction.category)
 
 
@@ -76,4 +80,4 @@ def save_items(run: Run, items: list[Saved]) -> None:
 
 
 def saved_items(run: Run) -> list[Saved]:
-    return read_json(finished_file(run, "items.json"), _SAVED, "a run's list of items")
+    return read_json(run.finished_file("items.json"), _SAVED, "a run's list of items")

@@ -15,7 +15,7 @@ def pick_examples(
     count: int,
     seed: int,
 ) -> list[Instruction]:
-    """From the item's own category first, and never the item, even under another URL."""
+    """Picks from the item's own category first, and never the item, even under another URL."""
 
     def gives_it_away(example: Instruction) -> bool:
         return (

@@ -1,10 +1,10 @@
-"""Has a model judge a run's answers. Each judge is a run within the run, and is kept."""
+"""Has a model judge a run's answers. Each judge's replies are kept as a nested run."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from pydantic import TypeAdapter
 
@@ -17,18 +17,26 @@ from telecine.evals.group import Group, Item
 from telecine.evals.store import Run, RunFolder
 from telecine.evals.tasks.contextual import verdicts
 from telecine.evals.tasks.contextual.dataset import Saved
-from telecine.evals.templates import fill
+from telecine.evals.tasks.contextual.options import JUDGE_MAX_TOKENS, JudgeOptions
+from telecine.evals.templates import fill, read_template
 from telecine.types import Image, Message, Query
-
-MAX_TOKENS = 512
 
 
 @dataclass(frozen=True)
 class Judge:
+    """A model that judges answers, and how it is asked."""
+
     target: Target
-    template: str = verdicts.RUBRIC
-    sees_image: bool = False
-    max_tokens: int = MAX_TOKENS
+    template: str
+    sees_image: bool
+    max_tokens: int
+
+    @classmethod
+    def of(cls, target: Target, options: JudgeOptions) -> Self:
+        template = verdicts.RUBRIC
+        if options.prompt:
+            template = read_template(options.prompt, verdicts.BLANKS)
+        return cls(target, template, options.image, options.max_tokens or JUDGE_MAX_TOKENS)
 
 
 class Verdict(NamedTuple):
@@ -36,7 +44,7 @@ class Verdict(NamedTuple):
     reasoning: str
 
 
-class Judged:
+class JudgeRun:
     """One judge's verdicts on a run."""
 
     def __init__(self, run: Run, name: str) -> None:
@@ -44,15 +52,16 @@ class Judged:
 
     @property
     def settings(self) -> dict[str, Any]:
-        server = self._replies.about.server
-        return {"name": self.name, "model": server and server.model, **self._replies.settings}
+        server = self._replies.metadata.server
+        model = server.model if server else None
+        return {"name": self.name, "model": model, **self._replies.settings}
 
     @property
     def failures(self) -> dict[str, str]:
         return self._replies.failures
 
     def verdict(self, url: str) -> Verdict | None:
-        """None if the judge has not replied."""
+        """Returns None if the judge has not replied."""
         if not (answer := self._answers.answer(url)):
             return None
         if not answer.text.strip():
@@ -64,12 +73,21 @@ class Judged:
             return None
         return Verdict(accepted, "\n\nAsked again:\n".join(texts))
 
+    def readable_verdicts(self, items: Sequence[Saved]) -> dict[str, bool]:
+        """By URL, whether each answer that has a readable verdict was accepted."""
+        accepted = {}
+        for item in items:
+            verdict = self.verdict(item.image_url)
+            if item.response and verdict and verdict.accepted is not None:
+                accepted[item.image_url] = verdict.accepted
+        return accepted
 
-def judges_of(run: Run) -> list[Judged]:
-    """The one used last comes first."""
+
+def judges_of(run: Run) -> list[JudgeRun]:
+    """The judges of a run, beginning with the one that was used last."""
     path = run.path / "judges.json"
     names = read_json(path, TypeAdapter(list[str]), "a list of judges") if path.exists() else []
-    return [Judged(run, name) for name in names]
+    return [JudgeRun(run, name) for name in names]
 
 
 async def judge_all(
@@ -80,14 +98,14 @@ async def judge_all(
     name = f"{model[:60].lstrip('.')}-{digest(settings, connection.settings)[:8]}"
     generation = Generation(judge.max_tokens)
 
-    def query(item: Saved, response: str, unread: str | None = None) -> Query:
-        values = map(verdicts.inert, (item.instruction, item.response, response))
+    def query(item: Saved, response: str, unreadable: str | None = None) -> Query:
+        values = map(verdicts.escape_tags, (item.instruction, item.response, response))
         text = fill(judge.template, **dict(zip(verdicts.BLANKS, values, strict=True)))
         if judge.sees_image and not item.image:
             raise TelecineError("its image is missing")
         messages = [Message([Image(item.image), text] if judge.sees_image and item.image else text)]
-        if unread is not None:
-            messages += [Message(unread or "…", "assistant"), Message(verdicts.REMINDER)]
+        if unreadable is not None:
+            messages += [Message(unreadable or "…", "assistant"), Message(verdicts.REMINDER)]
         return generation.query(item.image_url, messages)
 
     answered = [
@@ -96,10 +114,10 @@ async def judge_all(
         if item.response and (answer := run.answer(item.image_url)) and answer.text.strip()
     ]
     with connection.open_run(run.path / "judges" / name, settings) as replies:
-        first = [_alone(i.image_url, partial(query, i, response)) for i, response in answered]
+        first = [_single_item(i.image_url, partial(query, i, response)) for i, response in answered]
         await connection.run(first, replies, "verdicts")
         again = [
-            _alone(_retry_id(item.image_url), partial(query, item, response, reply.text))
+            _single_item(_retry_id(item.image_url), partial(query, item, response, reply.text))
             for item, response in answered
             if (reply := replies.answer(item.image_url))
             and verdicts.read_verdict(reply.text) is None
@@ -109,7 +127,7 @@ async def judge_all(
     write_json(run.path / "judges.json", [name, *others])
 
 
-def _alone(key: str, query: "partial[Query]") -> Group:
+def _single_item(key: str, query: "partial[Query]") -> Group:
     return Group(key, 0, [Item.asking(key, query)])
 
 

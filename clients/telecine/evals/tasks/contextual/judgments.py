@@ -1,21 +1,30 @@
 """The official files, which are {"model": {url: value}}, and the scoring of judgments."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
 from telecine.errors import TelecineError
-from telecine.evals.counts import Count
 from telecine.evals.files import abbreviate, read_json
-from telecine.evals.scoring import Cell, Table
+from telecine.evals.scoring import (
+    Cell,
+    Metric,
+    Outcome,
+    Status,
+    Table,
+    counts,
+    counts_by,
+    estimate,
+    group_by,
+)
 from telecine.evals.tasks.contextual.dataset import Instruction, category_rank
 
 T = TypeVar("T")
 
+STRICT = Metric("strict acceptance")
+OFFICIAL = Metric("official acceptance", skips_unanswered=True)
 EXPLANATION = (
     "Strict counts an item with no readable verdict as not accepted; official leaves it out."
 )
@@ -37,29 +46,45 @@ def read_judgments(path: Path, model: str | None) -> dict[str, bool]:
     return {url: mark for url, mark in of_model(models, model, path).items() if mark is not None}
 
 
-@dataclass
-class Acceptance:
-    overall: Count = field(default_factory=Count)
-    by_category: defaultdict[str, Count] = field(default_factory=lambda: defaultdict(Count))
+def outcome_of(item: Instruction, accepted: bool | None, response: str = "") -> Outcome:
+    """The outcome of an item that was put to a judge. `accepted` is None if it has no verdict."""
+    status: Status = "not judged"
+    scores = {STRICT.name: 0.0}
+    if accepted is not None:
+        status = "correct" if accepted else "wrong"
+        scores = {STRICT.name: float(accepted), OFFICIAL.name: float(accepted)}
+    return Outcome(
+        id=item.image_url,
+        record_id=item.image_url,
+        group=item.image_url,
+        labels={"category": item.category},
+        question=item.instruction,
+        reference=item.response,
+        response=response,
+        status=status,
+        scores=scores,
+    )
 
-    @classmethod
-    def of(cls, items: Sequence[Instruction], judgments: Mapping[str, bool]) -> "Acceptance":
-        result = cls()
-        for item in sorted(items, key=category_rank):
-            for count in result.overall, result.by_category[item.category]:
-                count.add(item.image_url, judgments.get(item.image_url))
-        return result
 
-    def as_json(self) -> dict[str, Any]:
-        """Official acceptance is correct / answered, and strict is correct / total."""
-        by_category = {name: count.as_json() for name, count in self.by_category.items()}
-        cells = {"overall": self.overall.as_json(), "by_category": by_category}
-        return cells | {"strict": cells}
+def score_judgments(items: Sequence[Instruction], verdicts: Mapping[str, bool]) -> list[Outcome]:
+    if any(item.response for item in items):
+        # As in a run, where only some items have a reference the others could not be judged.
+        items = [item for item in items if item.response or item.image_url in verdicts]
+    ranked = sorted(items, key=category_rank)
+    return [outcome_of(item, verdicts.get(item.image_url)) for item in ranked]
 
-    def table(self) -> Table:
-        rows: list[list[Cell]] = []
-        for name, count in {"overall": self.overall, **self.by_category}.items():
-            judged = "{answered} of {total}".format(**count.as_json())
-            rows.append([name, judged, count.of_all, count.of_answered])
-        caption = f"In percent, with 95% intervals. {EXPLANATION}"
-        return Table("Acceptance", ["", "judged", "strict", "official"], rows, caption)
+
+def acceptance_json(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Official acceptance is correct / answered, and strict is correct / total."""
+    by_category = counts_by(outcomes, OFFICIAL, "category")
+    cells = {"overall": counts(outcomes, OFFICIAL), "by_category": by_category}
+    return cells | {"strict": cells}
+
+
+def acceptance_table(outcomes: Sequence[Outcome]) -> Table:
+    rows: list[list[Cell]] = []
+    for name, part in {"overall": outcomes, **group_by(outcomes, "category")}.items():
+        judged = f"{counts(part, OFFICIAL)['answered']} of {len(part)}"
+        rows.append([name, judged, estimate(part, STRICT), estimate(part, OFFICIAL)])
+    caption = f"In percent, with 95% intervals. {EXPLANATION}"
+    return Table("Acceptance", ["", "judged", "strict", "official"], rows, caption)

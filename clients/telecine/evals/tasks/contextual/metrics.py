@@ -20,18 +20,20 @@ LEARNED = {
 }
 
 
-class Learned(BaseModel):
+class LearnedScores(BaseModel):
+    """One learned metric's scores of a run, as metrics.json holds them."""
+
     metric: str
     model: str
     scores: dict[str, float]  # By URL.
 
     @property
     def name(self) -> str:
-        """With the model, since scores by different models are not alike."""
+        """The name includes the model, since scores by different models are not comparable."""
         return f"{LEARNED[self.metric][0]} ({self.model})"
 
 
-_KEPT = TypeAdapter(list[Learned])
+_SAVED = TypeAdapter(list[LearnedScores])
 
 
 @cache
@@ -58,16 +60,18 @@ def parse_metrics(options: Sequence[str]) -> list[tuple[str, str]]:
     return wanted
 
 
-def kept_metrics(run: Run) -> list[Learned]:
+def saved_metrics(run: Run) -> list[LearnedScores]:
     path = run.path / "metrics.json"
-    return read_json(path, _KEPT, "a run's metrics") if path.exists() else []
+    return read_json(path, _SAVED, "a run's metrics") if path.exists() else []
 
 
 def add_metrics(run: Run, items: Sequence[Instruction], wanted: Sequence[tuple[str, str]]) -> None:
     """Scores only the answers that have no score yet."""
-    kept = {(each.metric, each.model): each for each in kept_metrics(run)}
+    saved = {(each.metric, each.model): each for each in saved_metrics(run)}
     for metric, model in wanted:
-        learned = kept.setdefault((metric, model), Learned(metric=metric, model=model, scores={}))
+        learned = saved.setdefault(
+            (metric, model), LearnedScores(metric=metric, model=model, scores={})
+        )
         pairs = {
             item.image_url: (item.response, answer.text.strip())
             for item in items
@@ -75,7 +79,7 @@ def add_metrics(run: Run, items: Sequence[Instruction], wanted: Sequence[tuple[s
             if (answer := run.answer(item.image_url))
         }
         learned.scores |= _score(metric, model, pairs)
-        write_json(run.path / "metrics.json", _KEPT.dump_python([*kept.values()]))
+        write_json(run.path / "metrics.json", _SAVED.dump_python([*saved.values()]))
 
 
 def _score(metric: str, model: str, pairs: Mapping[str, tuple[str, str]]) -> dict[str, float]:

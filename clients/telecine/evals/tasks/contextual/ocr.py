@@ -75,11 +75,11 @@ def read_all(images: Mapping[str, Path], folder: Path) -> dict[str, list[Box] | 
     found: dict[str, list[Box] | str] = {}
     with ProgressBar(0, len(images), "OCR") as progress:
         for url, image in images.items():
-            kept = folder / f"{digest(url)[:32]}.json"
+            saved = folder / f"{digest(url)[:32]}.json"
             try:
-                if not kept.exists():
-                    write_json(kept, _boxes(engine, image))
-                found[url] = read_json(kept, TypeAdapter(list[Box]), "an image's text")
+                if not saved.exists():
+                    write_json(saved, _boxes(engine, image))
+                found[url] = read_json(saved, TypeAdapter(list[Box]), "an image's text")
             except TelecineError as error:
                 found[url] = str(error)
             progress.advance()

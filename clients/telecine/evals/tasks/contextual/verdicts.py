@@ -43,8 +43,8 @@ _STATED = re.compile(
 )
 
 
-def inert(text: str) -> str:
-    """So that a model's answer cannot close the rubric's tags, and speak as the rubric."""
+def escape_tags(text: str) -> str:
+    """Stops a model's answer from closing the rubric's tags and posing as the rubric."""
     return re.sub(r"<(?=\s*/?\s*(?:task|reference|candidate)\s*>)", "&lt;", text, flags=re.I)
 
 

@@ -2,7 +2,7 @@
 
 import os
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import Annotated
 
@@ -10,12 +10,24 @@ from pydantic import Field
 
 from telecine.errors import TelecineError
 from telecine.evals import hub
+from telecine.evals.multiple_choice.questions import (
+    Dataset,
+    Duration,
+    Entry,
+    File,
+    Question,
+    Select,
+    by_video,
+    check_found,
+)
 from telecine.evals.rows import Label, read_rows
-from telecine.evals.tasks.video_mme.entries import Dataset, Entry, File, check_found
-from telecine.evals.tasks.video_mme.results import Duration, Question, VideoResults, check_questions
-
-TITLE = "Video-MME"
-Select = Callable[[Sequence[VideoResults]], list[VideoResults]]
+from telecine.evals.tasks.video_mme.results import (
+    TITLE,
+    QuestionResult,
+    VideoResults,
+    check_questions,
+    from_results,
+)
 
 _VIDEO_SUFFIXES = (".mp4", ".mkv", ".webm", ".mov", ".avi")
 _FOLDER_DEPTH = 2  # Enough for videos_chunked_01/data/, which unzipping by a click makes.
@@ -23,7 +35,7 @@ _HUB_FIRST = "*.parquet", "subtitle.zip"
 _HUB_ARCHIVES = *(f"videos_chunked_{number:02}.zip" for number in range(1, 21)), "*.zip"
 
 
-class _Row(Question):
+class _Row(QuestionResult):
     video_id: Label
     duration: Duration
     domain: Label
@@ -39,36 +51,37 @@ def read_dataset(data: Path, select: Select = list, needs_videos: bool = True) -
     folder = hub.fetch(data, _HUB_FIRST) if on_hub else data
     if not folder.is_dir():
         raise TelecineError(f"{folder} is not a folder, a file of questions or a name on the hub")
-    everything, names = _read_table(_find_table(folder))
-    videos = select(everything)
+    questions, names = _read_table(_find_table(folder))
+    videos = by_video(select(questions))
+    wanted = [names[video_id] for video_id in videos] if needs_videos else []
     # Archives hold 101 GB, so they are fetched only until every wanted video is here.
     archives = list(_HUB_ARCHIVES if on_hub else ())
     while True:
         clips, subtitles = _find_files(folder)
-        wanted = [names[video.video_id] for video in videos] if needs_videos else []
-        if not (missing := [f"{name}.mp4" for name in wanted if name not in clips]) or not archives:
+        missing = [f"{name}.mp4" for name in wanted if name not in clips]
+        if not (missing and archives):
             break
         hub.fetch(data, [archives.pop(0)], revision=folder.name)
     check_found(data, missing, len(videos))
     entries = []
-    for video in videos:
-        file, size = clips.get(name := names[video.video_id], (None, 0))
-        entries.append(Entry(video, file, size, subtitles.get(name)))
+    for video_id, asked in videos.items():
+        file, size = clips.get(names[video_id], (None, 0))
+        entries.append(Entry(video_id, asked, file, size, subtitles.get(names[video_id])))
     return Dataset(TITLE, f"{data}@{folder.name}" if on_hub else str(data.resolve()), entries)
 
 
-def _read_table(table: Path) -> tuple[list[VideoResults], dict[str, str]]:
-    """The videos, and the name of each one's files."""
+def _read_table(table: Path) -> tuple[list[Question], dict[str, str]]:
+    """The questions, and by video id the name of its files."""
     videos: dict[str, VideoResults] = {}
     names: dict[str, str] = {}
     for row in read_rows(table, _Row, keep_empty=True):
         fields = row.model_copy(update={"response": ""}).model_dump()
         video = videos.setdefault(row.video_id, VideoResults(**fields, questions=[]))
-        video.questions.append(Question(**fields))
+        video.questions.append(QuestionResult(**fields))
         if names.setdefault(row.video_id, row.videoID) != row.videoID:
             raise TelecineError(f"{table} gives video {row.video_id} more than one videoID")
     check_questions(list(videos.values()), table)
-    return list(videos.values()), names
+    return [question for question, _ in from_results(videos.values())], names
 
 
 def _find_files(folder: Path) -> tuple[dict[str, tuple[File, int]], dict[str, File]]:

@@ -2,8 +2,9 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import (
     BaseModel,
@@ -16,22 +17,21 @@ from pydantic import (
 
 from telecine.errors import TelecineError
 from telecine.evals.files import describe_invalid, read_text, write_json
+from telecine.evals.multiple_choice.answers import letters_for
+from telecine.evals.multiple_choice.questions import Duration, Question
 from telecine.evals.rows import Label
-from telecine.evals.tasks.video_mme.extraction import letters_for
 
-UNKNOWN = "unknown"  # A label that a user's own question does not give.
-DURATIONS = ("short", "medium", "long", UNKNOWN)
+TITLE = "Video-MME"
 
 Letter = Annotated[str, BeforeValidator(lambda v: str(v).strip().upper())]
-Duration = Annotated[
-    Literal["short", "medium", "long", "unknown"], BeforeValidator(lambda v: str(v).strip().lower())
-]
 
 # A string, which is kept, or a comma before a closing bracket, as in the official template.
 _TRAILING_COMMA = re.compile(r'("(?:[^"\\]|\\.)*+")|,(?=\s*[\]}])')
 
 
-class Question(BaseModel):
+class QuestionResult(BaseModel):
+    """A question in the official format. A run's questions_digest hashes these fields."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     question_id: Label
@@ -43,19 +43,57 @@ class Question(BaseModel):
 
     @model_validator(mode="after")
     def _answer_is_an_option(self) -> Self:
-        if self.answer not in list(letters := letters_for(self.options)):
+        letters = list(letters_for(self.options))
+        if self.answer not in letters:
             raise ValueError(f"the answer {self.answer!r} is not one of {', '.join(letters)}")
         return self
 
 
 class VideoResults(BaseModel):
+    """A video in the official format."""
+
     model_config = ConfigDict(coerce_numbers_to_str=True)
 
     video_id: Label
     duration: Duration
     domain: Label
     sub_category: Label
-    questions: list[Question]
+    questions: list[QuestionResult]
+
+
+def from_results(videos: Iterable[VideoResults]) -> Iterator[tuple[Question, str]]:
+    """Each question, with its response."""
+    for video in videos:
+        for each in video.questions:
+            labels = {
+                "duration": video.duration,
+                "domain": video.domain,
+                "task_type": each.task_type,
+                "sub_category": video.sub_category,
+            }
+            question = Question(
+                each.question_id, video.video_id, each.question, each.options, each.answer, labels
+            )
+            yield question, each.response
+
+
+def to_results(questions: Sequence[Question], responses: Sequence[str] = ()) -> list[VideoResults]:
+    """With no `responses`, each is empty."""
+    videos: dict[str, VideoResults] = {}
+    for question, response in zip(questions, responses or [""] * len(questions), strict=True):
+        if question.video_id not in videos:
+            fields = {**question.labels, "video_id": question.video_id, "questions": []}
+            videos[question.video_id] = VideoResults.model_validate(fields)
+        result = QuestionResult(
+            question_id=question.id,
+            task_type=question.labels["task_type"],
+            question=question.text,
+            options=list(question.options),
+            answer=question.answer,
+            response=response,
+        )
+        videos[question.video_id].questions.append(result)
+    return list(videos.values())
 
 
 def read_results(path: Path) -> list[VideoResults]:

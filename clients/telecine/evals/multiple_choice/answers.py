@@ -1,41 +1,11 @@
-"""Reads a letter out of a response: as the official scorer does, and as a person would."""
+"""Reads the chosen letter out of a response, as a person would."""
 
 import re
 from collections.abc import Sequence
 from functools import cache
 
+from telecine.evals.multiple_choice.questions import LETTERS, without_letter
 from telecine.evals.thinking import after_thinking
-
-LETTERS = "ABCDEFGH"  # Video-MME has four options, and a user's own questions up to eight.
-
-_OFFICIAL_PREFIXES = (
-    "The best answer is",
-    "The correct answer is",
-    "The answer is",
-    "The answer",
-    "Answer:",
-    "Option:",
-    "The correct answer",
-    "The correct option",
-)
-
-
-def letters_for(options: Sequence[str]) -> str:
-    return LETTERS[: max(len(options), 4)]
-
-
-def without_letter(option: str) -> str:
-    return re.sub(r"^[A-H][.)]\s*", "", option)
-
-
-def official_letter(response: str, options: Sequence[str] = ()) -> str:
-    """The first A to D left after deleting stock phrases, even inside a word. "" if none."""
-    text = response.strip()
-    for prefix in _OFFICIAL_PREFIXES:
-        text = text.replace(prefix, "")
-    letters = letters_for(options)
-    return next((character for character in text if character in letters), "")
-
 
 # A capital on its own, and not the article in "A cat" or a piece of "D.C." or "B-side".
 _LETTER = (
@@ -57,18 +27,25 @@ _RULED_OUT = (
 _END_OF_TURN = re.compile(r"<\|\w+\|>")
 
 
+def letters_for(options: Sequence[str]) -> str:
+    """The letters that can be an answer: at least A to D, as a results file may omit options."""
+    return LETTERS[: max(len(options), 4)]
+
+
 @cache
 def _up_to(last: str, pattern: str) -> re.Pattern[str]:
-    """The patterns are written for A to D."""
+    """Compiles a pattern that is written for A to D, for the letters from A to `last`."""
     return re.compile(pattern.replace("-D", f"-{last}").replace("a-d", f"a-{last.lower()}"))
 
 
 def strict_letter(response: str, options: Sequence[str] = ()) -> str:
     """The one option that the response commits to, after any thinking. "" if none or several."""
-    text = next((turn for turn in _END_OF_TURN.split(after_thinking(response)) if turn.strip()), "")
+    turns = _END_OF_TURN.split(after_thinking(response))
+    text = next((turn for turn in turns if turn.strip()), "")
     text = re.sub(r"[*_`$]|\\boxed", "", text).strip()
 
     last = letters_for(options)[-1]
+    # The rules go from the plainest form of answer to the loosest.
     if bare := _up_to(last, r"\W*([A-Da-d])\W*").fullmatch(text):
         return bare[1].upper()
     spelled = [
@@ -82,8 +59,10 @@ def strict_letter(response: str, options: Sequence[str] = ()) -> str:
         capital, lower, hedge = stated[-1]  # A later statement corrects an earlier one.
         return "" if hedge else str(capital or lower).upper()
     listed = set(_up_to(last, r"(?m)^\(?([A-D])[.)] ").findall(text))
-    if (opening := _up_to(last, _OPENING).match(text)) and len(listed) < 2:
-        return "" if opening[2] else opening[1]
+    opening = _up_to(last, _OPENING).match(text)
+    if opening and len(listed) < 2:
+        letter, hedge = opening.groups()
+        return "" if hedge else letter
     mentioned = set(_up_to(last, _LETTER).findall(_up_to(last, _RULED_OUT).sub("", text)))
     return mentioned.pop() if len(mentioned) == 1 else ""
 

@@ -1,23 +1,25 @@
 """The words that go with a video: its subtitles, or a transcript."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import pysubs2
 
 from telecine.errors import TelecineError
 from telecine.evals.files import read_text
-from telecine.evals.tasks.video_mme.entries import File
+from telecine.evals.multiple_choice.questions import File
 from telecine.types import Transcript
 
 
 class Cue(NamedTuple):
-    start_ms: int
-    end_ms: int
+    """A line of text, and when it is shown or said."""
+
+    start_ms: float
+    end_ms: float
     text: str
 
 
-def read_cues(file: File) -> list[Cue]:
+def read_srt(file: File) -> list[Cue]:
     text = read_text(file)
     events = pysubs2.SSAFile.from_string(text, format_="srt")
     if not events and text.strip():
@@ -25,34 +27,38 @@ def read_cues(file: File) -> list[Cue]:
     return [Cue(each.start, each.end, " ".join(each.plaintext.split())) for each in events]
 
 
-def lines_at(cues: Sequence[Cue], timestamps: Sequence[float]) -> list[str]:
+def cues_at(cues: Sequence[Cue], timestamps: Iterable[float]) -> list[Cue]:
     """For each frame, the first cue showing at its time, unless that is blank. Repeats stay."""
-    lines = []
+    found = []
     for seconds in timestamps:
         # Whole milliseconds, rounded down once binary rounding error is out of the way.
         time = int(round(seconds * 1000, 6))
-        lines.append(next((cue.text for cue in cues if cue.start_ms < time < cue.end_ms), ""))
-    return [line for line in lines if line]
+        showing = next((cue for cue in cues if cue.start_ms < time < cue.end_ms), None)
+        if showing and showing.text:
+            found.append(showing)
+    return found
 
 
-def all_lines(cues: Sequence[Cue], start: float = 0, end: float | None = None) -> list[str]:
+def cues_between(cues: Iterable[Cue], start: float, end: float | None) -> list[Cue]:
     return [
-        cue.text
+        cue
         for cue in sorted(cues, key=lambda cue: cue.start_ms)
         if cue.text and _overlaps(cue.start_ms / 1000, cue.end_ms / 1000, start, end)
     ]
 
 
-def timed_lines(transcript: Transcript, start: float = 0, end: float | None = None) -> list[str]:
-    return [
-        f"[{_clock(each.start)}-{_clock(each.end)}] {' '.join(each.text.split())}"
-        for each in transcript.segments
-        if _overlaps(each.start, each.end, start, end)
-    ]
+def transcript_cues(transcript: Transcript, start: float, end: float | None) -> list[Cue]:
+    """Each segment's text begins with its times, such as "[01:05-01:09]"."""
+    cues = []
+    for each in transcript.segments:
+        if _overlaps(each.start, each.end, start, end):
+            text = f"[{_clock(each.start)}-{_clock(each.end)}] {' '.join(each.text.split())}"
+            cues.append(Cue(each.start * 1000, each.end * 1000, text))
+    return cues
 
 
 def _overlaps(first: float, last: float, start: float, end: float | None) -> bool:
-    """Words come only from the stretch that the frames do."""
+    """Whether words from `first` to `last` fall in the span that frames are taken from."""
     return last >= start and (end is None or first < end)
 
 

@@ -1,94 +1,102 @@
-"""What a ConTextual run's answers come to."""
+"""Scores a ConTextual run by its judges and metrics."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from telecine.evals import stats
-from telecine.evals.scoring import Metric, Outcome, Scorecard, Status, Table, estimate
+from telecine.evals.scoring import Metric, Outcome, Scorecard, Table, estimate
 from telecine.evals.store import Run
 from telecine.evals.tasks.contextual.dataset import Saved, category_rank, saved_items
-from telecine.evals.tasks.contextual.judging import Judged, judges_of
-from telecine.evals.tasks.contextual.judgments import EXPLANATION, Acceptance
-from telecine.evals.tasks.contextual.metrics import ROUGE, kept_metrics, rouge_l
+from telecine.evals.tasks.contextual.judging import JudgeRun, judges_of
+from telecine.evals.tasks.contextual.judgments import (
+    EXPLANATION,
+    OFFICIAL,
+    STRICT,
+    acceptance_json,
+    outcome_of,
+)
+from telecine.evals.tasks.contextual.metrics import ROUGE, rouge_l, saved_metrics
 from telecine.evals.tasks.contextual.published import published
 from telecine.evals.tasks.contextual.ratings import Agreement, agreement_table, read_ratings
 
-STRICT, OFFICIAL = Metric("strict acceptance"), Metric("official acceptance")
 _FEWEST_FOR_A_PATTERN = 3
 Scores = Mapping[str, float]  # By URL.
 
 
-def findings(run: Run) -> Scorecard:
+def score_answers(run: Run) -> Scorecard:
     items = sorted(saved_items(run), key=category_rank)
-    scored, judges = [item for item in items if item.response], judges_of(run)
+    scored = [item for item in items if item.response]
+    judges = judges_of(run)
     judge = judges[0] if judges else None
-    answers = {i.image_url: (i.response, a.text) for i in scored if (a := run.answer(i.image_url))}
-    metrics: dict[str, Scores] = {ROUGE: {url: rouge_l(*pair) for url, pair in answers.items()}}
-    metrics |= {each.name: each.scores for each in kept_metrics(run)}
-    verdicts = {f"judge {each.name}": _readable(each, scored) for each in judges}
-    outcomes = [_outcome(run, item, judge, metrics) for item in items]
+    similarities: dict[str, Scores] = {ROUGE: _rouge_scores(run, scored)}
+    similarities |= {each.name: each.scores for each in saved_metrics(run)}
+    verdicts = {f"judge {each.name}": each.readable_verdicts(scored) for each in judges}
+    outcomes = [_outcome(run, item, judge, similarities) for item in items]
 
-    measures = [STRICT, OFFICIAL] if judge else []
-    for name in metrics if scored else ():
-        measures.append(Metric(name, False, (0, 1) if name == ROUGE else stats.ANY))
+    metrics = [STRICT, OFFICIAL] if judge else []
+    if scored:
+        for name in similarities:
+            bounds = (0, 1) if name == ROUGE else stats.UNBOUNDED
+            metrics.append(Metric(name, is_binary=False, bounds=bounds))
     tables: list[Table] = []
     summary: dict[str, Any] = {"judged": bool(judge)}
     if judge:
-        summary["accuracy"] = Acceptance.of(scored, _readable(judge, scored)).as_json()
+        summary["accuracy"] = acceptance_json([each for each in outcomes if each.reference])
     if len(judges) > 1:
         tables.append(_by_judge(verdicts, scored))
-    if (path := run.path / "ratings.json").exists():
+    path = run.path / "ratings.json"
+    if path.exists():
         ratings = read_ratings(path, None, {item.image_url for item in items})
-        agreements = {n: Agreement.of(each, ratings) for n, each in {**verdicts, **metrics}.items()}
+        agreements = {
+            name: Agreement.of(scores, ratings)
+            for name, scores in {**verdicts, **similarities}.items()
+        }
         tables.append(agreement_table(agreements))
         summary["agreement"] = {name: asdict(each) for name, each in agreements.items()}
     if judge or not scored:
         tables += published(items, estimate(outcomes, STRICT))
     explanation = f"The judge is {judge.settings['model']}. {EXPLANATION} " if judge else ""
     return Scorecard(
-        title=run.about.title or "ConTextual",
+        title=run.metadata.title or "ConTextual",
         conditions={run.setting("baseline") or "with_image": outcomes},
-        measures=measures,
+        metrics=metrics,
         explanation=f"{explanation}An item that failed has a {ROUGE} of 0." if scored else "",
         notices=list(_notices(run, items, outcomes, judge)),
         tables=tables,
-        settings={"judge": judge and judge.settings},
+        settings={"judge": judge.settings if judge else None},
         summary=summary,
     )
 
 
-def _readable(judge: Judged, items: Sequence[Saved]) -> dict[str, bool]:
-    verdicts = {item.image_url: judge.verdict(item.image_url) for item in items}
-    return {url: v.accepted for url, v in verdicts.items() if v and v.accepted is not None}
+def _rouge_scores(run: Run, items: Sequence[Saved]) -> Scores:
+    scores = {}
+    for item in items:
+        if answer := run.answer(item.image_url):
+            scores[item.image_url] = rouge_l(item.response, answer.text)
+    return scores
 
 
-def _outcome(run: Run, item: Saved, judge: Judged | None, metrics: Mapping[str, Scores]) -> Outcome:
-    url, scores, notes = item.image_url, {}, {}
+def _outcome(
+    run: Run, item: Saved, judge: JudgeRun | None, similarities: Mapping[str, Scores]
+) -> Outcome:
+    url = item.image_url
     answer = run.answer(url)
-    status: Status = "not judged" if answer else "failed"
+    verdict = judge.verdict(url) if judge and item.response else None
+    outcome = outcome_of(item, verdict.accepted if verdict else None, answer.text if answer else "")
+    status, scores = outcome.status, {}
+    if not answer:
+        status = "failed"
+    elif verdict and verdict.accepted is None:
+        status = "unreadable"
     if item.response:
         # BLEURT has no floor to give a failed item, so the learned metrics leave it out.
-        scores = {ROUGE: 0.0} | {name: each[url] for name, each in metrics.items() if url in each}
-    if item.response and judge:
-        scores[STRICT.name] = 0.0
-        if verdict := judge.verdict(url):
-            notes["judge"], status = verdict.reasoning, "unreadable"
-            if verdict.accepted is not None:
-                status = "correct" if verdict.accepted else "wrong"
-                scores |= dict.fromkeys((STRICT.name, OFFICIAL.name), float(verdict.accepted))
-    return Outcome(
-        id=url,
-        record_id=url,
-        group=url,
-        labels={"category": item.category},
-        question=item.instruction,
-        reference=item.response,
-        response=answer.text if answer else "",
-        status=status,
-        scores=scores,
-        notes=notes,
-    )
+        scores = {ROUGE: 0.0}
+        scores |= {name: each[url] for name, each in similarities.items() if url in each}
+        if judge:
+            scores |= outcome.scores
+    notes = {"judge": verdict.reasoning} if verdict else {}
+    return replace(outcome, status=status, scores=scores, notes=notes)
 
 
 def _by_judge(verdicts: Mapping[str, Mapping[str, bool]], items: Sequence[Saved]) -> Table:
@@ -101,7 +109,7 @@ def _by_judge(verdicts: Mapping[str, Mapping[str, bool]], items: Sequence[Saved]
 
 
 def _notices(
-    run: Run, items: Sequence[Saved], outcomes: Sequence[Outcome], judge: Judged | None
+    run: Run, items: Sequence[Saved], outcomes: Sequence[Outcome], judge: JudgeRun | None
 ) -> Iterator[str]:
     scored = [outcome for outcome in outcomes if outcome.reference]
     if missing := sum(not (item.image or run.answer(item.image_url)) for item in items):

@@ -1,0 +1,1 @@
+"""All that multiple-choice video benchmarks share. Start from benchmark.py."""
