@@ -26,8 +26,8 @@ from benchmarks.versus.results import Results, is_sound
 from benchmarks.versus.schedule import Schedule, together
 from benchmarks.versus.work import Setup
 from telecine.errors import TelecineError
+from telecine.evals.multiple_choice.options import Selection
 from telecine.evals.tasks.video_mme.dataset import read_dataset
-from telecine.evals.tasks.video_mme.entries import Selection
 
 _WARM_UP_SECONDS = 2
 
@@ -42,7 +42,7 @@ def _schedule(args: argparse.Namespace, workspace: Path) -> Schedule:
     warm_up = Inputs(clip, own_images(workspace, 1, "warm-up"))
     own = {"set": args.set, "seconds": args.seconds, "footage": [f.name for f in args.footage]}
     about: dict[str, Any] = {"data": args.data.name} if args.data else own
-    about |= {"video_bytes": {entry.video.video_id: entry.size_bytes for entry in videos}}
+    about |= {"video_bytes": {entry.video_id: entry.size_bytes for entry in videos}}
     about = describe_host() | {"inputs": about | {"images": args.images}}
     return Schedule(cases, inputs, warm_up, Results(args.out / "results.json", cases, about))
 

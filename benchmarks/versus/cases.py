@@ -8,7 +8,7 @@ from benchmarks.versus.inputs.tiny_models import TINY_MODELS
 from benchmarks.versus.systems.stages_alone import stages_alone
 from benchmarks.versus.work import Job, Outcome
 from telecine.cli.demo import MODEL as REAL_MODEL
-from telecine.evals.tasks.video_mme.benchmark import MAX_TOKENS
+from telecine.evals.tasks.video_mme.benchmark import VideoMME
 
 SLOW_SYSTEMS = "vllm-defaults", "lmms-eval"
 OURS = "telecine"
@@ -51,7 +51,7 @@ class Case:
     models: Sequence[str]
     rows: Sequence[Row]
     frames: int | None = 32  # None for images.
-    max_tokens: int = MAX_TOKENS
+    max_tokens: int = VideoMME.max_tokens
     runs_per_repeat: int = 1  # More for a case so short that noise would decide it.
 
 

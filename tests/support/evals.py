@@ -1,14 +1,16 @@
 """Data sets, a scripted endpoint and short cuts for the tests of benchmarks."""
 
+import io
 import json
 import shutil
 import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
@@ -17,6 +19,7 @@ from tests.support.servers import eventually
 
 @pytest.fixture(scope="session")
 def made(tmp_path_factory):
+    """The demo's clips in Video-MME's layout. Tests must not change it: `data` is a copy."""
     from telecine.demo.clips import write_dataset
 
     write_dataset(folder := tmp_path_factory.mktemp("data"))
@@ -33,22 +36,39 @@ def run(tmp_path):
     return tmp_path / "run"
 
 
-@pytest.fixture
-def cli(monkeypatch, capsys):
-    """The `telecine` command in this process, which saves its imports each time."""
+def run_command(*arguments, ok=True):
+    """Runs `telecine` in this process, which saves its imports, and checks how it ended."""
     from telecine.cli import main
 
-    def call(*arguments, ok=True):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["telecine", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        (out, err), status = capsys.readouterr(), ended.value.code
-        err += f"{status}\n" if isinstance(status, str) else ""
-        assert bool(status) != ok, err
-        return SimpleNamespace(stdout=out, stderr=err, returncode=int(bool(status)))
+    out, err = io.StringIO(), io.StringIO()
+    with (
+        patch.object(sys, "argv", ["telecine", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+        pytest.raises(SystemExit) as ended,
+    ):
+        main()
+    status = ended.value.code
+    if isinstance(status, str):
+        print(status, file=err)
+    assert bool(status) != ok, err.getvalue()
+    return SimpleNamespace(
+        stdout=out.getvalue(), stderr=err.getvalue(), returncode=int(bool(status))
+    )
 
-    return call
+
+@pytest.fixture(scope="session")
+def cli():
+    return run_command
+
+
+def register(monkeypatch, benchmark):
+    """Adds a benchmark class to the registry for one test."""
+    from telecine.evals.registry import BENCHMARKS, Registration
+
+    monkeypatch.setitem(sys.modules, "test_benchmark", SimpleNamespace(Benchmark=benchmark))
+    registration = Registration(benchmark.__name__, "test_benchmark:Benchmark")
+    monkeypatch.setitem(BENCHMARKS, benchmark.name, registration)
 
 
 def records(run):

@@ -8,8 +8,9 @@ from pathlib import Path, PurePath
 from benchmarks.versus.inputs.layout import subtitle_path, video_path, write_table
 from benchmarks.versus.inputs.own_images import INSTRUCTION
 from benchmarks.versus.work import Item
-from telecine.evals.tasks.video_mme.entries import Entry, File
-from telecine.evals.tasks.video_mme.prompt import prompt
+from telecine.evals.multiple_choice.prompt import prompt_text
+from telecine.evals.multiple_choice.questions import Entry, File
+from telecine.evals.tasks.video_mme.results import to_results
 from tests.support.questions import skipped_box
 
 
@@ -18,13 +19,14 @@ def copy_videos(entries: Sequence[Entry], folder: Path, stamp: str) -> list[Item
     items = []
     for entry in entries:
         assert entry.file
-        name = entry.video.video_id
+        name = entry.video_id
         copy = video_path(folder, name, PurePath(entry.file.name).suffix)
         _copy(entry.file, copy, stamp)
         if entry.subtitles:
             subtitle_path(folder, name).write_bytes(entry.subtitles.read_bytes())
-        items.append(Item(copy, [prompt(question) for question in entry.video.questions]))
-    write_table(folder, {entry.video.video_id: entry.video for entry in entries})
+        items.append(Item(copy, [prompt_text(question) for question in entry.questions]))
+    videos = to_results([question for entry in entries for question in entry.questions])
+    write_table(folder, {video.video_id: video for video in videos})
     return items
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.versus.cases import Case
 from benchmarks.versus.inputs.copies import copy_images, copy_videos
 from benchmarks.versus.work import Job
-from telecine.evals.tasks.video_mme.entries import Entry
+from telecine.evals.multiple_choice.questions import Entry
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,8 @@ from PIL import Image, ImageDraw, ImageFont
 from benchmarks.versus.inputs.layout import subtitle_path, video_path, write_table
 from benchmarks.videos import FOLDER, FPS, SECONDS, Pictures, lengthen, make_loop, scenery
 from telecine.evals.files import digest
-from telecine.evals.tasks.video_mme.prompt import lettered
-from telecine.evals.tasks.video_mme.results import Question, VideoResults
+from telecine.evals.multiple_choice.questions import lettered
+from telecine.evals.tasks.video_mme.results import QuestionResult, VideoResults
 
 
 class Recipe(NamedTuple):
@@ -82,13 +82,13 @@ def _answers(scene: int) -> list[str]:
     return [words.split()[scene % len(words.split())] for words in _QUESTIONS.values()]
 
 
-def _questions(recipe: Recipe, video_id: str) -> list[Question]:
+def _questions(recipe: Recipe, video_id: str) -> list[QuestionResult]:
     questions = []
     for turn, text in enumerate(_QUESTIONS):
         right = (recipe.scene + turn) % 4
         options = [_answers(recipe.scene + place - right)[turn] for place in range(4)]
         questions.append(
-            Question(
+            QuestionResult(
                 question_id=f"{video_id}-{turn + 1}",
                 task_type="Attribute Perception",
                 question=text,

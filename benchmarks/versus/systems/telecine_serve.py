@@ -14,8 +14,8 @@ from benchmarks.versus.work import QUESTIONS_AT_ONCE, Job, Outcome, Reply, Setup
 from telecine import Answer, Client, Image, Message, Video
 from telecine.demo.local_server import LocalServer, local_server
 from telecine.evals.generation import Generation
+from telecine.evals.multiple_choice.scoring import WITH, WITHOUT
 from telecine.evals.store import Run
-from telecine.evals.tasks.video_mme.conditions import WITH, WITHOUT
 from telecine.evals.throughput import measure
 
 # Farthest first. A file's later questions find in memory what its first one put there.

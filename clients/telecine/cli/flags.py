@@ -28,7 +28,7 @@ class _Option:
         # Given no name, typer adds a --no- form. Only a switch with three states needs one.
         names = [self._flag] if kind is bool else []
         self._name = self._flag.removeprefix("--").replace("-", "_")
-        annotation = Annotated[kind, typer.Option(*names, **settings)]  # type: ignore[valid-type]
+        annotation = Annotated[kind, typer.Option(*names, **settings)]
         self.parameters = [
             Parameter(self._name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
         ]

@@ -97,16 +97,7 @@ class Comparison:
         ]
         for condition in self.paired:
             for to, verb in (1, "Gained"), (0, "Lost"):
-                rows = [
-                    [
-                        a.id,
-                        _shorten(a.question),
-                        _shorten(a.reference),
-                        _short_answer(a),
-                        _short_answer(b),
-                    ]
-                    for a, b in self._flipped(condition, to)
-                ]
+                rows = [_flipped_row(*pair) for pair in self._flipped(condition, to)]
                 title = f"{verb}, {label(condition)}: {len(rows)}"
                 tables.append(Table(title, ["id", "question", "right", "first", "second"], rows))
         return tables
@@ -149,8 +140,9 @@ def _conditions(one: Scorecard, other: Scorecard, wanted: str | None) -> list[tu
     return chosen
 
 
-def _short_answer(outcome: Outcome) -> str:
-    return outcome.letter or _shorten(outcome.response) or outcome.status
+def _flipped_row(first: Outcome, second: Outcome) -> list[str]:
+    answers = [each.letter or _shorten(each.response) or each.status for each in (first, second)]
+    return [first.id, _shorten(first.question), _shorten(first.reference), *answers]
 
 
 def _shorten(text: str) -> str:

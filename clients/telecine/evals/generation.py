@@ -37,4 +37,4 @@ class Generation(GenerationOptions):
             )
         # With one seed for all, every question would draw the same random numbers.
         seed = int(digest(self.seed, item_id)[:7], 16) if self.temperature else None
-        return Query(messages, **vars(self) | {"seed": seed})
+        return replace(Query(messages, **vars(self)), seed=seed)

@@ -30,7 +30,7 @@ def test_copies_have_other_bytes_and_the_same_pictures(tmp_path, monkeypatch):
     assert first.read_bytes() == again.read_bytes() != second.read_bytes()
     assert np.array_equal(pictures(second), pictures(entry.file))
     (copied,) = read_dataset(tmp_path / "0").entries
-    assert copied.video == entry.video
+    assert copied.questions == entry.questions
     assert copied.subtitles.read_text() == entry.subtitles.read_text()
 
 

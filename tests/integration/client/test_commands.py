@@ -15,31 +15,33 @@ from tests.support.media import ball, ball_clip, clip, decode_from_start
 from tests.support.servers import assert_refused, telecine
 
 
-def test_ask_prints_an_answer_or_its_receipt(vllm_server, tmp_path):
+def test_ask_prints_an_answer_or_its_receipt(cli, vllm_server, tmp_path):
     path = ball_clip(tmp_path / "ball.mp4", "green")
     ask = "ask", path, "What color is the circle?", "--server", vllm_server.address, "--frames", 2
-    first = json.loads(telecine(*ask, "--choices", "Red, Green,Blue", "--json").stdout)
+    first = json.loads(cli(*ask, "--choices", "Red, Green,Blue", "--json").stdout)
     assert first["text"] == "Green"
     assert list(first["choice_probabilities"]) == ["Red", "Green", "Blue"]
     assert sum(first["choice_probabilities"].values()) == pytest.approx(1)
     assert (first["frame_indices"], first["visual_cache"]) == ([0, 29], "miss")
-    second = json.loads(telecine(*ask, "--max-tokens", 12, "--json").stdout)
+    second = json.loads(cli(*ask, "--max-tokens", 12, "--json").stdout)
     assert 128 < second["cached_prompt_tokens"] < second["prompt_tokens"]
     assert second["visual_cache"] == "device"
     assert "green" in second["text"].lower()
-    assert telecine(*ask, "--max-tokens", 12).stdout == second["text"] + "\n"
+    assert cli(*ask, "--max-tokens", 12).stdout == second["text"] + "\n"
 
 
-def test_ask_takes_images_and_paths_on_the_server(tiny_server):
+def test_ask_takes_images_and_paths_on_the_server(cli, tiny_server):
     ball("red").save(tiny_server.root / "ball.PNG")
     options = "--server", tiny_server.address, "--on-server", "--max-tokens", 1, "--json"
-    answer = json.loads(telecine("ask", "ball.PNG", "What?", *options).stdout)
+    answer = json.loads(cli("ask", "ball.PNG", "What?", *options).stdout)
     assert (answer["frame_indices"], answer["decoder"]) == ([], "pillow")
 
 
-def test_mistakes_get_one_line(tiny_server, tmp_path):
+def test_mistakes_get_one_line(cli, tiny_server, tmp_path):
     video, server = clip(tmp_path / "clip.mp4"), ("--server", tiny_server.address)
     (tmp_path / "text.mp4").write_text("text")
+    # In processes of their own, where gRPC or FFmpeg could add lines to standard error.
+    assert_refused(telecine("frames", tmp_path / "text.mp4", "--frames", 2), "not a readable video")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         nobody = f"127.0.0.1:{closed.getsockname()[1]}"
@@ -51,7 +53,6 @@ def test_mistakes_get_one_line(tiny_server, tmp_path):
         (["ask", video, "?", "--choices", "A,A", *server], "same token"),
         (["ask", video, "?", "--frames", 0], "--frames"),
         (["ask", video], "Missing argument"),
-        (["frames", tmp_path / "text.mp4", "--frames", 2], "not a readable video"),
         (["frames", video, "--frames", 2, "--decoder", "vlc"], "unknown decoder 'vlc'"),
         (["frames", video, "--frames", 2, "--out", video], "File exists"),
         (["frames", video], "give --frames, --fps or --times"),
@@ -59,13 +60,13 @@ def test_mistakes_get_one_line(tiny_server, tmp_path):
         (["frames", video, "--frames", 2, "--decoder", "dali"], "dali does not decode h264"),
         (["score", "video-mme", tmp_path / "absent.json"], "No such file"),
     ]:
-        assert_refused(telecine(*arguments), cause)
+        assert_refused(cli(*arguments, ok=False), cause)
 
 
-def test_frames_writes_the_exact_frames(tmp_path):
+def test_frames_writes_the_exact_frames(cli, tmp_path):
     video, out = clip(tmp_path / "a: clip.mp4"), tmp_path / "out"
     options = "--frames", 4, "--decoder", "pyav", "--out", out, "--json"
-    shown = json.loads(telecine("frames", video, *options).stdout)
+    shown = json.loads(cli("frames", video, *options).stdout)
     assert (shown["frame_count"], shown["decoder"]) == (60, "pyav")
     assert (shown["frame_indices"], shown["timestamps"]) == ([0, 19, 39, 59], [0, 1.9, 3.9, 5.9])
     assert shown["seconds"] > 0
@@ -81,12 +82,10 @@ def test_frames_writes_the_exact_frames(tmp_path):
         ("--times 1.3,4 --keyframes --square-pixels", [15, 45], (192, 160)),
     ],
 )
-def test_ask_and_frames_sample_alike(tiny_server, tmp_path, options, indices, size):
+def test_ask_and_frames_sample_alike(cli, tiny_server, tmp_path, options, indices, size):
     video, options = clip(tmp_path / "clip.mp4"), [*options.split(), "--json"]
-    asked = telecine(
-        "ask", video, "?", "--server", tiny_server.address, "--max-tokens", 1, *options
-    )
-    for run in asked, telecine("frames", video, "--out", tmp_path, *options):
+    asked = cli("ask", video, "?", "--server", tiny_server.address, "--max-tokens", 1, *options)
+    for run in asked, cli("frames", video, "--out", tmp_path, *options):
         shown = json.loads(run.stdout)
         assert (shown["frame_indices"], (shown["width"], shown["height"])) == (indices, size)
     assert Image.open(tmp_path / f"{indices[0]}.png").size == size

@@ -1,47 +1,65 @@
-"""This module is a whole benchmark, and gets the runner, the run folder and the report."""
+"""A whole benchmark that is not multiple choice. It gets a command, the runner and the report."""
 
-import sys
+from dataclasses import dataclass, field
 from functools import partial
+from typing import Annotated
 
 from telecine import Message
-from telecine.evals.backends.model import Target
-from telecine.evals.evaluation import evaluate
 from telecine.evals.generation import Generation
 from telecine.evals.group import Group, Item
+from telecine.evals.options import ModelOptions, RunOptions
 from telecine.evals.scoring import Metric, Outcome, Scorecard
-from telecine.evals.task import BENCHMARKS, Benchmark
-from tests.support.evals import endpoint, figures
+from telecine.evals.task import Benchmark
+from telecine.options import Flag, Flags, record
+from tests.support.evals import endpoint, figures, load, prompts, register
 
 SUMS = {"1+1": "2", "2+3": "5"}
 
 
+@dataclass(frozen=True)
+class Options:
+    ending: Annotated[str, Flag("Follows each sum.")] = ""
+    model: Annotated[ModelOptions, Flags("Model", record=False)] = field(
+        default_factory=ModelOptions
+    )
+    generation: Annotated[Generation, Flags("Generation")] = field(default_factory=Generation)
+
+
 class Sums(Benchmark):
-    title, data = "Sums", "built in"
+    name, title, origin = "sums", "Sums", "built in"
+    options_type = Options
+
+    def __init__(self, data, options):
+        self.options = options
+        self.target = RunOptions().target(options.model.servers, options.model.endpoint)
 
     def settings(self):
-        return {"benchmark": "sums"}
+        return record(self.options)
 
     async def groups(self, connection, folder):
-        queries = {key: partial(Generation(4).query, key, [Message(key)]) for key in SUMS}
-        return [Group(key, 0, [Item.asking(key, query)]) for key, query in queries.items()]
+        groups = []
+        for key in SUMS:
+            query = partial(
+                self.options.generation.query, key, [Message(key + self.options.ending)]
+            )
+            groups.append(Group(key, 0, [Item.asking(key, query)]))
+        return groups
 
-    async def finish(self, folder):
-        pass
+    @classmethod
+    def score(cls, run):
+        outcomes = []
+        for key, right in SUMS.items():
+            said = run.answer(key).text
+            status, scores = "correct" if said == right else "wrong", {"accuracy": said == right}
+            outcomes.append(Outcome(key, key, key, {}, key, right, said, status, scores))
+        return Scorecard("Sums", {"plain": outcomes}, [Metric("accuracy")])
 
 
-def findings(run):
-    outcomes = []
-    for key, right in SUMS.items():
-        said = run.answer(key).text
-        status, scores = "correct" if said == right else "wrong", {"accuracy": said == right}
-        outcomes.append(Outcome(key, key, key, {}, key, right, said, status, scores))
-    return Scorecard("Sums", {"plain": outcomes}, [Metric("accuracy")])
-
-
-async def test_it_runs_and_is_reported(run, monkeypatch):
-    monkeypatch.setitem(sys.modules, "sums", sys.modules[__name__])
-    monkeypatch.setitem(BENCHMARKS, "sums", "sums")
+def test_it_runs_and_is_reported(cli, run, monkeypatch):
+    register(monkeypatch, Sums)
     with endpoint(lambda text: "2") as served:
-        await evaluate(Sums(), Target([served.url]), run)
+        cli("eval", "sums", ".", "--out", run, "--server", served.url, "--ending", "=")
     assert figures(run) == {("plain", "accuracy", ""): 0.5}
     assert "2+3" in (run / "report.html").read_text()
+    assert prompts(run)["2+3"] == "2+3="
+    assert load(run, "run.json")["settings"]["ending"] == "="

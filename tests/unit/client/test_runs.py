@@ -69,7 +69,7 @@ def test_videos_go_smallest_and_largest_by_turns(sizes):
     assert order[::2] + order[1::2][::-1] == sorted(sizes)
 
 
-def test_time_after_a_sittings_last_answer_counts():
+def test_time_after_an_attempts_last_answer_counts():
     def lasting(seconds):
         return Attempt(started="", seconds=seconds, client={}, servers=[], groups_at_once=1)
 

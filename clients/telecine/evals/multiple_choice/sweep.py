@@ -39,7 +39,7 @@ class Sweep(NamedTuple):
 async def run_sweep(benchmark: MultipleChoiceBenchmark, out: Path) -> Sweep:
     if (out / "run.json").exists():
         raise TelecineError(f"{out} holds a single run: choose another --out")
-    reports = {}
+    reports: dict[int, Report] = {}
     async with connect(benchmark.target) as connection:
         for count in benchmark.options.sweep:
             single, folder = benchmark.with_frames(count), out / f"frames-{count}"

@@ -62,9 +62,8 @@ def difference_table(
     kinds: Mapping[str, Sequence[str]],
 ) -> Table:
     """Each column is the questions before and after something changed."""
-    rows: list[list[Cell]] = [
-        ["overall", *(paired_difference(*pair, metric) for pair in columns.values())]
-    ]
+    overall = [paired_difference(before, after, metric) for before, after in columns.values()]
+    rows: list[list[Cell]] = [["overall", *overall]]
     for kind, values in kinds.items():
         for value in values:
             cells = (

@@ -1,50 +1,28 @@
 import csv
-import json
-import re
 import shutil
 
 import pytest
 
 from tests.support.evals import endpoint, load, records
-from tests.support.servers import assert_refused
 
 ATTACK = '=1+1 </script><img src=x onerror="window.ran=1"> [b] | \x1b[31m'
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
-@pytest.fixture
-def answered(cli, made, tmp_path):
-    def call(name, reply, *options, data=made):
-        with endpoint(reply) as served:
-            cli(
-                "eval",
-                "video-mme",
-                data,
-                "--out",
-                tmp_path / name,
-                "--server",
-                served.url,
-                *options,
-            )
-        return tmp_path / name
-
-    return call
-
-
-@pytest.fixture
-def hostile(answered, data):
-    with (data / "quiz.csv").open("w", newline="") as file:
+@pytest.fixture(scope="module")
+def hostile(cli, made, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hostile")
+    shutil.copy(made / "data/demo-1.mp4", folder)
+    with (folder / "quiz.csv").open("w", newline="") as file:
         writer = csv.writer(file)
         writer.writerow(["video", "question", "A", "B", "answer", "task_type"])
         for n in range(30):
             kind = ATTACK if n == 29 else f"kind {n % 5}"
-            writer.writerow(
-                ["data/demo-1.mp4", f"Number {n}? {ATTACK}", "x", "y", "AB"[n % 2], kind]
-            )
-    options = "--frames", 5, "--preview-frames", 3
-    return answered(
-        "hostile", lambda t: ATTACK if "r 7?" in t else "A", *options, data=data / "quiz.csv"
-    )
+            writer.writerow(["demo-1.mp4", f"Number {n}? {ATTACK}", "x", "y", "AB"[n % 2], kind])
+    options = "--out", folder / "run", "--frames", 5, "--preview-frames", 3
+    with endpoint(lambda text: ATTACK if "r 7?" in text else "A") as served:
+        cli("eval", "video-mme", folder / "quiz.csv", "--server", served.url, *options)
+    return folder / "run"
 
 
 @pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH")
@@ -98,32 +76,6 @@ def test_text_stays_text_in_a_spreadsheet_markdown_and_a_terminal(cli, hostile):
     printed = cli("report", hostile).stdout
     assert "[b]" in printed
     assert "\x1b" not in printed
-
-
-def test_compare_finds_what_flipped(cli, answered):
-    first = answered("first", lambda text: "A", "--blind")
-    second = answered(
-        "second", lambda t: "B" if "color" in t else "A", "--blind", "--max-tokens", 5
-    )
-    compared = json.loads(cli("compare", first, second, "--json").stdout)
-    assert compared["differences"] == {"max_tokens": ["16", "5"]}
-    found = compared["conditions"]["without_subtitles"]
-    assert (found["gained"], found["lost"]) == (["002-1"], ["001-1"])
-    assert (found["difference"]["value"], found["difference"]["p_value"]) == (0, 1)
-    assert re.search(
-        r"Lost.*001-1 +What color is the ball\? +A +A +B",
-        cli("compare", first, second).stdout,
-        re.DOTALL,
-    )
-
-    part = answered("part", lambda text: "A", "--blind", "--duration", "long")
-    assert "only 3 of its 12 questions are in both" in cli("compare", first, part).stdout
-    other = answered("other", lambda text: "A", "--blind", "--duration", "short")
-    assert_refused(cli("compare", part, other, ok=False), "no question in common")
-    assert_refused(cli("compare", first, second, "--condition", "x", ok=False), "without_subtitles")
-    assert_refused(cli("compare", first, first.parent, ok=False), "is not a run")
-    (first / "results.without_subtitles.json").unlink()
-    assert_refused(cli("compare", first, second, ok=False), "is not finished")
 
 
 def test_a_run_records_how_to_repeat_it(cli, tiny_server, made, tmp_path):

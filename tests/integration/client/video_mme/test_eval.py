@@ -1,14 +1,12 @@
 import json
 import shutil
-import subprocess
-import sys
 import zipfile
 
 import pyarrow.parquet
 import pytest
 
-from tests.support.evals import records
-from tests.support.servers import assert_refused, eventually, telecine
+from tests.support.evals import part_way, records, results, run_command
+from tests.support.servers import assert_refused
 
 TABLE = "videomme/test-00000-of-00001.parquet"
 
@@ -19,12 +17,8 @@ def arguments(server, data, run, *options):
     return "eval", "video-mme", data, "--out", run, *common, *options
 
 
-def evaluate(*parameters):
-    return telecine(*arguments(*parameters))
-
-
-def outcome(run):
-    return {path.name: json.loads(path.read_text()) for path in run.glob("results.*.json")}
+def evaluate(*parameters, **expected):
+    return run_command(*arguments(*parameters), **expected)
 
 
 @pytest.fixture(scope="session")
@@ -45,7 +39,7 @@ def test_it_writes_official_results_and_a_summary(undisturbed):
         assert list(video) == ["video_id", "duration", "domain", "sub_category", "questions"]
         fields = "question_id", "task_type", "question", "options", "answer", "response"
         assert [tuple(question) for question in video["questions"]] == [fields] * 3
-        scored = json.loads(telecine("score", "video-mme", path, "--json").stdout)
+        scored = json.loads(run_command("score", "video-mme", path, "--json").stdout)
         assert scored == summary["accuracy"][condition]
         assert scored["overall"]["total"] == 12
     speed = summary["throughput"]
@@ -76,7 +70,7 @@ def test_the_archives_as_downloaded(tiny_server, undisturbed, data, run):
     for upload in (tiny_server.cache / "uploads-v1").iterdir():
         upload.unlink()
     assert evaluate(tiny_server, data, run).returncode == 0
-    assert outcome(run) == outcome(undisturbed[0])
+    assert results(run) == results(undisturbed[0])
 
 
 def test_other_layouts_and_names(tiny_server, undisturbed, data, run):
@@ -87,7 +81,7 @@ def test_other_layouts_and_names(tiny_server, undisturbed, data, run):
     rows = [row | {"videoID": row["videoID"].replace("demo-1", "-demo")} for row in rows]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), data / TABLE)
     assert evaluate(tiny_server, data, run, "--server", tiny_server.address).returncode == 0
-    assert outcome(run) == outcome(undisturbed[0])
+    assert results(run) == results(undisturbed[0])
 
 
 def test_a_video_with_no_subtitles_gets_the_plain_prompt(tiny_server, data, run):
@@ -99,20 +93,18 @@ def test_a_video_with_no_subtitles_gets_the_plain_prompt(tiny_server, data, run)
 
 def test_a_killed_run_resumes_and_repeats_nothing(tiny_server, undisturbed, data, run):
     command = arguments(tiny_server, data, run, "--videos-at-once", 1)
-    journal = run / "answers.jsonl"
-    with subprocess.Popen([sys.executable, "-m", "telecine", *map(str, command)]) as first:
-        eventually(lambda: journal.exists() and journal.stat().st_size)
-        first.kill()
+    with part_way(command, run, answers=1):
+        pass  # Leaving the block kills it.
     kept = len(records(run))
     assert 0 < kept < 24
-    with journal.open("a") as file:
+    with (run / "answers.jsonl").open("a") as file:
         file.write('{"id": "a line cut sh')
-    assert telecine(*command).returncode == 0
+    assert run_command(*command).returncode == 0
     assert [record["sitting"] for record in records(run)] == [1] * kept + [2] * (24 - kept)
-    assert outcome(run) == outcome(undisturbed[0])
+    assert results(run) == results(undisturbed[0])
 
     summary, growth = (run / "summary.json").read_text(), tiny_server.watch()
-    assert telecine(*command).returncode == 0
+    assert run_command(*command).returncode == 0
     assert growth("telecine_requests_total", method="Evaluate") == 0
     assert (run / "summary.json").read_text() == summary
 
@@ -130,32 +122,11 @@ def test_a_bad_video_fails_its_own_questions_until_it_is_mended(
 
     shutil.copy(made / "data/demo-2.mp4", data / "data")
     assert "failed" not in evaluate(tiny_server, data, run).stdout
-    assert outcome(run) == outcome(undisturbed[0])
+    assert results(run) == results(undisturbed[0])
 
 
 def test_resuming_with_other_settings_is_refused(tiny_server, undisturbed, made):
-    run, before = undisturbed[0], outcome(undisturbed[0])
-    assert_refused(evaluate(tiny_server, made, run, "--frames", 2), "frames was 6, and is now 2")
-    assert outcome(run) == before
-
-
-def drop_column(data):
-    table = pyarrow.parquet.read_table(data / TABLE)
-    pyarrow.parquet.write_table(table.drop_columns("answer"), data / TABLE)
-
-
-@pytest.mark.parametrize(
-    ("spoil", "cause"),
-    [
-        (lambda data: (data / "data/demo-3.mp4").unlink(), "lacks 1 of 4 videos: demo-3.mp4"),
-        (lambda data: shutil.rmtree(data / "subtitle"), "has no subtitles"),
-        (lambda data: (data / TABLE).unlink(), "one question table"),
-        (lambda data: (data / TABLE).write_text("version https"), "not a readable Parquet"),
-        (lambda data: (data / "subtitle.zip").write_text("PK"), "damaged or incomplete"),
-        (drop_column, "no column answer"),
-    ],
-)
-def test_a_faulty_data_set_is_named_before_any_work(tiny_server, data, run, spoil, cause):
-    spoil(data)
-    assert_refused(evaluate(tiny_server, data, run), cause)
-    assert not run.exists()
+    run, before = undisturbed[0], results(undisturbed[0])
+    refused = evaluate(tiny_server, made, run, "--frames", 2, ok=False)
+    assert_refused(refused, "frames was 6, and is now 2")
+    assert results(run) == before

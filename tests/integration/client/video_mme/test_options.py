@@ -2,18 +2,10 @@ import csv
 import json
 import re
 import shutil
-from collections import Counter
-from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from telecine.evals.tasks.video_mme.entries import Selection
-from telecine.evals.tasks.video_mme.extraction import LETTERS, strict_letter, without_letter
-from telecine.evals.tasks.video_mme.prompt import lettered, rotated
-from telecine.evals.tasks.video_mme.results import DURATIONS, Question, VideoResults
-from tests.support.evals import endpoint, figures, load, prompts, records
+from tests.support.evals import endpoint, load, prompts, records
 from tests.support.servers import assert_refused
 from tests.support.speech import sounding_clip
 
@@ -25,37 +17,6 @@ def evaluate(cli, tiny_server, made, run):
         return cli("eval", "video-mme", data, *common, *options, **expected)
 
     return call
-
-
-def question(texts, answer="A"):
-    fields = {"question_id": "q", "task_type": "t", "response": ""}
-    return Question(options=lettered(texts), answer=answer, **fields)
-
-
-@given(st.lists(st.sampled_from(["x", "y", "A. z", "B"]), min_size=2, max_size=8), st.data())
-def test_rotations_put_the_right_option_at_every_letter(texts, data):
-    right = data.draw(st.integers(0, len(texts) - 1))
-    asked = [rotated(question(texts, LETTERS[right]), turns) for turns in range(len(texts))]
-    assert sorted(each.answer for each in asked) == list(LETTERS[: len(texts)])
-    for each in asked:
-        assert each.options[LETTERS.index(each.answer)] == f"{each.answer}. {texts[right]}"
-        assert sorted(map(without_letter, each.options)) == sorted(texts)
-
-
-@given(st.integers(1, 30), st.integers())
-def test_a_sample_is_even_across_durations_and_grows_by_adding(size, seed):
-    labels = {"domain": "d", "sub_category": "s", "questions": [question("ab")]}
-    videos = [VideoResults(video_id=str(n), duration=DURATIONS[n % 3], **labels) for n in range(30)]
-    drawn = Selection(sample=size).apply(videos, seed)
-    counts = Counter(video.duration for video in drawn)
-    assert sorted(counts[name] for name in DURATIONS[:3]) == [(size + n) // 3 for n in range(3)]
-    assert all(video in Selection(sample=size + 1).apply(videos[::-1], seed) for video in drawn)
-    assert Selection(sample=9).apply(videos, 1) != Selection(sample=9).apply(videos, 2)
-
-
-def test_letters_after_d_count_only_where_there_are_such_options():
-    assert strict_letter("The answer is E.", lettered("vwxyz")) == "E"
-    assert strict_letter("The answer is E.", lettered("wxyz")) == ""
 
 
 def test_only_the_selected_videos_are_needed(evaluate, data, run):
@@ -83,32 +44,6 @@ def test_all_subtitles_include_those_between_the_frames(evaluate, run):
     shutil.rmtree(run)
     evaluate(*options, "--all-subtitles")
     assert all("My name is Priya" in text for text in prompts(run).values())
-
-
-def test_rotations_expose_a_model_that_always_says_a(evaluate, run):
-    def reply(text):
-        return re.search(r"([A-D])\. red", text)[1] if "color" in text else "A"
-
-    with endpoint(reply) as served:
-        finished = evaluate("--blind", "--rotations", server=served.url)
-    assert len(served.asked) == 48
-    scores = {measure: value for (_, measure, _), value in figures(run).items()}
-    assert scores["strict accuracy"] == scores["mean over rotations"] == 0.25
-    assert scores["right in every rotation"] == pytest.approx(1 / 12)
-    assert re.search(r"A +75\.0 .*\n B +8\.3 ", finished.stdout)
-    assert "12 of the 12 readable answers are A" in finished.stdout
-
-
-def test_the_gain_from_subtitles(evaluate):
-    def reply(text):
-        told = re.search(r"My name is (\w+)", text)
-        return told[1] if told and "narrator's" in text else "No idea"
-
-    with endpoint(reply) as served:
-        finished = evaluate("--blind", "--subtitles", "both", "--all-subtitles", server=served.url)
-    assert finished.stdout.startswith("12 of 12 answers without subtitles name no option")
-    gains = r"Gain from all subtitles.*overall +\+33\.3 \(p=0\.125\).*duration: long +\+33\.3"
-    assert re.search(gains, finished.stdout, re.DOTALL)
 
 
 def test_a_custom_prompt(evaluate, tmp_path, run):
@@ -157,24 +92,3 @@ def test_a_sweep_makes_a_run_for_each_frame_count(evaluate, run):
         speed = load(folder)["throughput"]["questions_per_second"]
         assert float(row["questions_per_second"]) == speed
     assert (run / "sweep.html").read_text().count('class="point"') == 2
-
-
-@pytest.mark.parametrize(
-    ("options", "cause"),
-    [
-        (["--domain", "Sport"], "'Sport' is not among Demo"),
-        (["--choices", "--thinking"], "no room for --thinking"),
-        (["--all-subtitles"], "needs --subtitles"),
-        (["--blind", "--subtitles", "with"], "add --all-subtitles"),
-        (["--sweep", "4,x"], "frame counts such as"),
-        (["--sweep", "4", "--frames", "4"], "cannot go with --frames"),
-        (
-            ["--prompt", str(Path(__file__).with_name("test_eval.py"))],
-            "has no {question} or {options}",
-        ),
-        (["--template-option", "x"], "NAME=VALUE"),
-    ],
-)
-def test_mistakes_are_named_before_any_work(evaluate, run, options, cause):
-    assert_refused(evaluate(*options, ok=False), cause)
-    assert not run.exists()

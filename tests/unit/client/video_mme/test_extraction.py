@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from telecine.evals.tasks.video_mme.extraction import official_letter, strict_letter
+from telecine.evals.multiple_choice.answers import strict_letter
+from telecine.evals.tasks.video_mme.scoring import official_letter
 
 OPTIONS = ["A. A red bus.", "B. Vitamin C.", "C. Twice.", "D. twice"]
 

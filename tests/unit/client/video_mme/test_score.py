@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from tests.support.servers import assert_refused, telecine
+from tests.support.servers import assert_refused
 
 
 def results(responses=("A", "Best answer: A", "No idea", "a]", None)):
@@ -15,17 +15,22 @@ def results(responses=("A", "Best answer: A", "No idea", "a]", None)):
     return [video | {"questions": questions}]
 
 
-def score(path, text, *options):
-    path.write_bytes(text if isinstance(text, bytes) else text.encode())
-    return telecine("score", "video-mme", path, *options)
+@pytest.fixture
+def score(cli, tmp_path):
+    def call(text, *options, **expected):
+        path = tmp_path / "r.json"
+        path.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return cli("score", "video-mme", path, *options, **expected)
+
+    return call
 
 
-def test_official_drops_unanswered_questions_and_strict_counts_them(tmp_path):
-    scores = json.loads(score(tmp_path / "r.json", json.dumps(results()), "--json").stdout)
+def test_official_drops_unanswered_questions_and_strict_counts_them(score):
+    scores = json.loads(score(json.dumps(results()), "--json").stdout)
     official = {"correct": 1, "answered": 2, "total": 5}
     assert scores["overall"] == scores["by_sub_category"]["Golf, ]"] == official
     assert scores["strict"]["by_duration"]["short"] == {"correct": 3, "answered": 3, "total": 5}
-    table = score(tmp_path / "r.json", json.dumps(results())).stdout
+    table = score(json.dumps(results())).stdout
     assert re.search(r"\[bold\]Counting +60\.0/50\.0", table)
 
 
@@ -39,11 +44,11 @@ def test_official_drops_unanswered_questions_and_strict_counts_them(tmp_path):
     ],
     ids=["trailing commas", "windows", "letter case", "number for an id"],
 )
-def test_files_as_people_save_them(tmp_path, saved):
+def test_files_as_people_save_them(score, saved):
     clean = json.dumps(results(), indent=2)
     assert saved(clean) != clean
-    expected = json.loads(score(tmp_path / "r.json", clean, "--json").stdout)
-    assert json.loads(score(tmp_path / "r.json", saved(clean), "--json").stdout) == expected
+    expected = json.loads(score(clean, "--json").stdout)
+    assert json.loads(score(saved(clean), "--json").stdout) == expected
 
 
 @pytest.mark.parametrize(
@@ -58,13 +63,13 @@ def test_files_as_people_save_them(tmp_path, saved):
         (json.dumps(results()).replace("short", "brief"), "video 1, duration"),
     ],
 )
-def test_a_faulty_file_is_refused(tmp_path, text, cause):
-    assert_refused(score(tmp_path / "r.json", text), cause)
+def test_a_faulty_file_is_refused(score, text, cause):
+    assert_refused(score(text, ok=False), cause)
 
 
-def test_every_figure_of_the_official_scorer(real_data):
+def test_every_figure_of_the_official_scorer(cli, real_data):
     folder = real_data / "video-mme"
-    run = telecine("score", "video-mme", folder / "made_up_results.json", "--json")
+    run = cli("score", "video-mme", folder / "made_up_results.json", "--json")
     scores = json.loads(run.stdout)
     sections = {
         "Video Categories": "by_domain",

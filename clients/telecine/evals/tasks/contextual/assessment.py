@@ -31,7 +31,9 @@ class Assessment:
         self._connection: Connection | None = None
         self._ratings: dict[str, float] | None = None
 
-    async def prepare(self, items: Sequence[Instruction], model: str, exit_stack: AsyncExitStack) -> None:
+    async def prepare(
+        self, items: Sequence[Instruction], model: str, exit_stack: AsyncExitStack
+    ) -> None:
         """Raises every mistake that can be found before any question is asked."""
         if (self.judge or self.metrics or self.ratings) and not any(i.response for i in items):
             raise TelecineError(

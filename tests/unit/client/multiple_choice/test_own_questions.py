@@ -3,7 +3,7 @@ import json
 import pytest
 
 from telecine import TelecineError
-from telecine.evals.tasks.video_mme.own_questions import read_own_questions
+from telecine.evals.multiple_choice.own_questions import read_own_questions
 from tests.support.evals import endpoint, load, prompts
 
 CLEAN = "video,question,A,B,C,answer\nv/a.mp4,How many?,1,2,3,B\n"
@@ -34,13 +34,13 @@ def read(tmp_path):
 def test_the_ways_to_write_a_question(read, text):
     [entry] = read(text)
     assert [entry] == read(CLEAN)
-    [question] = entry.video.questions
+    [question] = entry.questions
     assert (question.options, question.answer) == (["A. 1", "B. 2", "C. 3"], "B")
 
 
 def test_an_answer_may_be_an_options_text(read):
     [entry] = read("video,question,A,B,answer\nv/a.mp4,Is it?,Yes,No,no\n")
-    assert entry.video.questions[0].answer == "B"
+    assert entry.questions[0].answer == "B"
 
 
 @pytest.mark.parametrize(
