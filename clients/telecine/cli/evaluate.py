@@ -42,7 +42,7 @@ def _summary(name: str) -> str:
 def _command(name: str) -> Any:
     benchmark = benchmark_class(name)
 
-    def run(data: Path, options: Any, out: Out) -> None:
+    def run(data: Path, out: Out, options: Any) -> None:
         _run(benchmark(data, options), out)
 
     run.__annotations__ |= {

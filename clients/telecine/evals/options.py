@@ -4,14 +4,15 @@ import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from telecine.errors import TelecineError
 from telecine.options import Flag, Flags
 from telecine.types import DEFAULT_SERVER
 
-if TYPE_CHECKING:
-    from telecine.evals.backends.model import Target
+
+def is_url(address: str) -> bool:
+    return address.lower().startswith(("http://", "https://"))
 
 
 def _json_object(flag: str, text: str) -> dict[str, Any]:
@@ -38,6 +39,16 @@ class EndpointOptions:
             "More fields for the URL's requests.", metavar="JSON", parse=_json_object, given_as=str
         ),
     ] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Target(EndpointOptions):
+    """One model to connect to, at one or more addresses."""
+
+    addresses: Sequence[str]
+    at_once: int = 8
+    option_prefix: str = ""  # Such as "judge-", so that a message can name --judge-model.
+    reconnect_seconds: float = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +82,6 @@ class RunOptions:
 
     def target(
         self, addresses: Sequence[str], endpoint: EndpointOptions, option_prefix: str = ""
-    ) -> "Target":
-        from telecine.evals.backends.model import Target
-
-        return Target(
-            addresses,
-            self.in_flight(addresses),
-            option_prefix=option_prefix,
-            reconnect_seconds=self.reconnect_seconds,
-            **vars(endpoint),
-        )
+    ) -> Target:
+        at_once = self.in_flight(addresses)
+        return Target(addresses, at_once, option_prefix, self.reconnect_seconds, **vars(endpoint))

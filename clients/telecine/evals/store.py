@@ -17,7 +17,6 @@ from telecine.evals.registry import default_settings
 from telecine.types import Answer, ServerInfo
 
 FORMAT_VERSION = 1
-
 _SHOWN_CHARACTERS = 120
 
 
@@ -29,7 +28,7 @@ class Record(BaseModel):
     """One line of answers.jsonl. A later line with the same id replaces an earlier one."""
 
     id: str
-    group: str  # The video or image that the question is metadata.
+    group: str  # The video or image that the question is about.
     answer: Answer | None = None
     error: str | None = None
     latency_seconds: float
@@ -158,7 +157,7 @@ def _excerpt(text: str, start: int) -> str:
 
 @contextmanager
 def open_run(path: Path, settings: dict[str, Any], context: dict[str, Any]) -> Iterator[RunFolder]:
-    """Start a run, or resume one with the same `settings`. `context` is only recorded."""
+    """Starts a run, or resumes one with the same `settings`. `context` is only recorded."""
     if not (path / "run.json").exists() and path.is_dir() and any(path.glob("[!.]*")):
         raise TelecineError(f"{path} holds other files and is not a run: choose another --out")
     path.mkdir(parents=True, exist_ok=True)

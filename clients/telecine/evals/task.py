@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from telecine.errors import TelecineError
+from telecine.evals.options import Target
 from telecine.evals.registry import BENCHMARKS, benchmark_class
 from telecine.evals.scoring import Scorecard
 from telecine.evals.store import Run, RunFolder
 
 if TYPE_CHECKING:
     from telecine.evals.backends.connection import Connection
-    from telecine.evals.backends.model import Target
     from telecine.evals.group import Group
 
 
@@ -26,7 +26,7 @@ class Benchmark(ABC):
 
     title: str
     origin: str  # Where the questions came from.
-    target: "Target"  # The model that answers.
+    target: Target  # The model that answers.
     preview_frames: int = 8
 
     @abstractmethod

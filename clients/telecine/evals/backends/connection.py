@@ -12,8 +12,9 @@ from telecine._transport.replicas import ReplicaSet
 from telecine._transport.router import Router
 from telecine.errors import RequestError, TelecineError
 from telecine.evals import runner
-from telecine.evals.backends.model import Model, Target, is_url
+from telecine.evals.backends.model import Model
 from telecine.evals.group import Group
+from telecine.evals.options import Target, is_url
 from telecine.evals.store import RunFolder, open_run
 from telecine.types import Message, Query, ServerInfo
 

@@ -18,10 +18,10 @@ from telecine.errors import RequestError, TelecineError
 from telecine.evals.backends import chat
 from telecine.evals.backends.api_keys import OPENAI_HOST, find_key, host_of
 from telecine.evals.backends.local_frames import LocalFrames
-from telecine.evals.backends.model import Target
 from telecine.evals.backends.rate_limiter import RateLimiter
 from telecine.evals.files import abbreviate
 from telecine.evals.images import for_endpoint
+from telecine.evals.options import Target
 from telecine.evals.store import RunStopped
 from telecine.types import Answer, FramePlan, Image, MediaReceipt, Query, ServerInfo, Source, Video
 

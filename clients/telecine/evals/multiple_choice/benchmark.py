@@ -127,8 +127,6 @@ class MultipleChoiceBenchmark(Benchmark):
         self.dataset = self._load_and_check(data)
         self.title, self.origin = self.dataset.title, self.dataset.origin
         self._speech_client: AsyncClient | None = None
-        # A video's questions all want its subtitles at once, and share one reading of them.
-        self._cached_subtitles = alru_cache(_CACHED_SUBTITLE_FILES)(self._load_subtitles)
 
     def _load_and_check(self, data: Path) -> Dataset:
         options = self.options
@@ -170,6 +168,8 @@ class MultipleChoiceBenchmark(Benchmark):
             raise TelecineError("an endpoint does not pick frames: give --frames or --fps")
 
     async def groups(self, connection: Connection, folder: RunFolder) -> list[Group]:
+        # A video's questions all want its subtitles at once, and share one reading of them.
+        self._cached_subtitles = alru_cache(_CACHED_SUBTITLE_FILES)(self._load_subtitles)
         return [self._group(entry, folder) for entry in self.dataset.entries]
 
     @classmethod

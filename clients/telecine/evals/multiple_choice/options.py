@@ -66,6 +66,8 @@ def _drawing_order(questions: Sequence[Question], seed: int) -> list[str]:
 
 @dataclass(frozen=True, kw_only=True)
 class VideoRunOptions(RunOptions):
+    """How a run of videos uses its servers."""
+
     videos_at_once: Annotated[int, Flag("For each server.", min=1, max=256)] = 8
     preview_frames: Annotated[int, Flag("Of each video, in the report.", min=0, max=64)] = 8
 

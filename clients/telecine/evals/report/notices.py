@@ -7,7 +7,7 @@ from telecine.evals.scoring import Outcome, Scorecard, label
 from telecine.evals.store import Run
 
 _NAMED_CAUSES = 5
-_MANY = 0.25
+_NOTABLE_SHARE = 0.25
 _FEWEST_FOR_A_PATTERN = 4
 
 
@@ -35,15 +35,15 @@ def _failures(failures: Mapping[str, str]) -> Iterator[str]:
 
 
 def _unreadable(run: Run, outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
-    unread = [o for o in outcomes if o.status == "unreadable" and o.options]
-    if unread and len(unread) >= _MANY * len(outcomes):
-        answers = [run.answer(outcome.record_id) for outcome in unread]
+    unreadable = [o for o in outcomes if o.status == "unreadable" and o.options]
+    if unreadable and len(unreadable) >= _NOTABLE_SHARE * len(outcomes):
+        answers = [run.answer(outcome.record_id) for outcome in unreadable]
         cut = sum(answer.finish_reason == "length" for answer in answers if answer)
         hint = f" {cut} were cut off by --max-tokens." if cut else ""
-        share = f"{len(unread)} of {len(outcomes)}"
+        share = f"{len(unreadable)} of {len(outcomes)}"
         yield f"{share} answers{where} name no option, and count as wrong.{hint}"
     blank = [o for o in outcomes if o.status != "failed" and not (o.options or o.response.strip())]
-    if blank and len(blank) >= _MANY * len(outcomes):
+    if blank and len(blank) >= _NOTABLE_SHARE * len(outcomes):
         yield f"{len(blank)} of {len(outcomes)} answers{where} are empty."
 
 
@@ -54,7 +54,7 @@ def _one_letter(outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
         right = sum(outcome.reference == letter for outcome in read)
         is_most = count > len(read) / 2 and len(read) >= _FEWEST_FOR_A_PATTERN
         is_luck = count - right <= _FEWEST_FOR_A_PATTERN and count < len(read)
-        if is_most and not is_luck and count - right >= _MANY * len(read):
+        if is_most and not is_luck and count - right >= _NOTABLE_SHARE * len(read):
             yield (
                 f"{count} of the {len(read)} readable answers{where} are {letter}, which is right "
                 f"for {right}: the model may be ignoring the questions."

@@ -44,15 +44,16 @@ def render(template: str, **values: Any) -> str:
 
 def run_page(report: Report) -> str:
     scorecard = report.scorecard
-    headlines = [
-        (condition, metric.name, found)
-        for metric in scorecard.metrics[:1]
-        for condition, outcomes in scorecard.conditions.items()
-        if (found := estimate(outcomes, metric))
-    ]
+    headlines = []
+    for metric in scorecard.metrics[:1]:  # A run with no references has none.
+        for condition, outcomes in scorecard.conditions.items():
+            if found := estimate(outcomes, metric):
+                headlines.append((condition, metric.name, found))
     questions = list(_questions(report))
-    groups = dict.fromkeys(question["group"] for question in questions)
-    previews = {g: seen.model_dump() for g in groups if (seen := read_preview(report.run, g))}
+    previews = {}
+    for group in dict.fromkeys(question["group"] for question in questions):
+        if preview := read_preview(report.run, group):
+            previews[group] = preview.model_dump()
     return render(
         "run.html",
         title=scorecard.title,

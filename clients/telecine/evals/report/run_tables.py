@@ -75,8 +75,11 @@ def _observed(run: Run) -> Iterator[tuple[str, Any]]:
 
 
 def _span(values: Iterable[int]) -> str:
+    """Such as "8", or "8 to 32"."""
     ordered = sorted(set(values))
-    return " to ".join(map(str, dict.fromkeys(ordered[:1] + ordered[-1:])))
+    if len(ordered) > 1:
+        return f"{ordered[0]} to {ordered[-1]}"
+    return str(ordered[0]) if ordered else ""
 
 
 def _text(value: Any) -> str:

@@ -12,9 +12,9 @@ from urllib.parse import quote, unquote, urlsplit
 import httpx2
 
 from telecine.errors import TelecineError, first_line
-from telecine.evals.backends.model import is_url
 from telecine.evals.files import digest, write_bytes
 from telecine.evals.images import opened
+from telecine.evals.options import is_url
 from telecine.evals.progress import ProgressBar
 
 _AT_ONCE = 8

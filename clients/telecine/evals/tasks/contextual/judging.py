@@ -10,10 +10,10 @@ from pydantic import TypeAdapter
 
 from telecine.errors import TelecineError
 from telecine.evals.backends.connection import Connection
-from telecine.evals.backends.model import Target
 from telecine.evals.files import digest, read_json, write_json
 from telecine.evals.generation import Generation
 from telecine.evals.group import Group, Item
+from telecine.evals.options import Target
 from telecine.evals.store import Run, RunFolder
 from telecine.evals.tasks.contextual import verdicts
 from telecine.evals.tasks.contextual.dataset import Saved

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated
 
 from telecine.errors import TelecineError
-from telecine.evals.options import EndpointOptions, RunOptions
+from telecine.evals.options import EndpointOptions, RunOptions, is_url
 from telecine.options import Flag, Flags
 
 # Each step of a long answer costs a server much the same for many items as for few.
@@ -16,6 +16,8 @@ JUDGE_MAX_TOKENS = 512
 
 @dataclass(frozen=True, kw_only=True)
 class ItemRunOptions(RunOptions):
+    """How a run of single items uses its servers."""
+
     at_once: Annotated[
         int | None,
         Flag(
@@ -27,8 +29,6 @@ class ItemRunOptions(RunOptions):
     ] = None
 
     def in_flight(self, addresses: Sequence[str]) -> int:
-        from telecine.evals.backends.model import is_url
-
         default = _AT_ONCE_FOR_A_URL if any(map(is_url, addresses)) else _AT_ONCE
         return self.at_once or default
 
@@ -72,6 +72,7 @@ class AssessmentOptions:
     ] = None
 
     def check(self) -> None:
+        """Refuses an option of the judge when there is no judge."""
         if self.judge:
             return
         for name, value in (vars(self.judging) | vars(self.judging.endpoint)).items():
