@@ -22,7 +22,7 @@ from telecine_media.backends.pyav.write import write_video
 from telecine_media.errors import InvalidRequest, UserFacingError
 from telecine_media.frame import host_rgb
 from telecine_media.reader import MediaReader, open_reader
-from telecine_server import limits
+from telecine_server.config import SchedulerConfig
 
 Figures = Iterator[dict[str, Any]]
 
@@ -149,5 +149,5 @@ async def _videos_per_second(reader: MediaReader, path: Path) -> float:
                     torch.as_tensor(frame).cuda(non_blocking=True)
 
     started = time.perf_counter()
-    await asyncio.gather(*(lane() for _ in range(limits.DECODING_AT_ONCE)))
-    return each * limits.DECODING_AT_ONCE / (time.perf_counter() - started)
+    await asyncio.gather(*(lane() for _ in range(SchedulerConfig.max_concurrent_decodes)))
+    return each * SchedulerConfig.max_concurrent_decodes / (time.perf_counter() - started)

@@ -12,10 +12,10 @@ from transformers import SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionTransformer
 
 from telecine_kernels.pixels import Colour, pixels, pixels_reference, planes_to_rgb
+from telecine_server.core import PixelSteps
 from telecine_server.device import choose_device
 from telecine_server.encode.device_pixels import DevicePixels
 from telecine_server.models.attention import SDPA, choose_attention
-from telecine_server.models.pixel_steps import PixelSteps
 
 Figures = Iterator[dict[str, Any]]
 

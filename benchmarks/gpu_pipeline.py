@@ -11,11 +11,11 @@ import transformers
 from benchmarks.gpu_kernels import DEVICE, ON_GPU, Figures
 from benchmarks.videos import FOLDER, SECONDS, make_video
 from telecine_media.reader import open_reader
-from telecine_server import limits
-from telecine_server.encode.batcher import Encoder, runs_kernels
-from telecine_server.models.family import ModelOptions
-from telecine_server.models.load import load_family
-from telecine_server.models.tower import TowerFamily
+from telecine_server.config import SchedulerConfig
+from telecine_server.encode.batcher import TowerBatcher, runs_kernels
+from telecine_server.models.adapter import ModelAdapter
+from telecine_server.models.config import ModelOptions
+from telecine_server.models.registry import load_adapter
 from telecine_server.timing import Stopwatch
 from tests.support.tiny_families import qwen, rope, write_checkpoint
 
@@ -37,16 +37,15 @@ def tower_busy() -> Figures:
     )
     with tempfile.TemporaryDirectory() as folder:
         parts = qwen(transformers.Qwen3VLConfig, rope([12, 10, 10]), vision)
-        family = load_family(str(write_checkpoint(*parts, Path(folder))), DEVICE, options)
-        assert isinstance(family, TowerFamily)
+        model = load_adapter(str(write_checkpoint(*parts, Path(folder))), DEVICE, options)
         for seconds in SECONDS.values() if ON_GPU else [2]:
             path = make_video(FOLDER, seconds, None).resolve()
-            yield {"video_seconds": seconds, **asyncio.run(_measure(family, path))}
+            yield {"video_seconds": seconds, **asyncio.run(_measure(model, path))}
 
 
-async def _measure(family: TowerFamily, path: Path) -> dict[str, Any]:
+async def _measure(model: ModelAdapter, path: Path) -> dict[str, Any]:
     """With as many videos at once as the server takes, and no cache."""
-    encoder = Encoder(family)
+    encoder = TowerBatcher(model.tower)
     async with open_reader("auto", runs_kernels(DEVICE), ON_GPU) as reader:
 
         async def lane(stopwatch: Stopwatch, videos: int) -> None:
@@ -54,13 +53,13 @@ async def _measure(family: TowerFamily, path: Path) -> dict[str, Any]:
                 index = await reader.index(path)
                 track, indices = index.track, index.spread_evenly(_FRAMES)
                 size = track.height, track.width
-                layout = await asyncio.to_thread(family.video_layout, index, indices, size)
+                layout = await asyncio.to_thread(model.planner.video_layout, index, indices, size)
                 async with aclosing(aiter(reader.frames(path, index, indices))) as frames:
-                    await encoder.video(frames, _FRAMES, track, layout, stopwatch)
+                    await encoder.encode_video(frames, _FRAMES, track, layout, stopwatch)
 
         if ON_GPU:
             await lane(Stopwatch(), 1)  # Compiles the kernels.
-        stopwatch, lanes = Stopwatch(), limits.DECODING_AT_ONCE if ON_GPU else 1
+        stopwatch, lanes = Stopwatch(), SchedulerConfig.max_concurrent_decodes if ON_GPU else 1
         await asyncio.gather(*(lane(stopwatch, _ROUNDS) for _ in range(lanes)))
         seconds = stopwatch.elapsed
     return {

@@ -16,7 +16,7 @@ from safetensors.torch import save_file
 from benchmarks.gpu_kernels import DEVICE, ON_GPU, Figures
 from benchmarks.videos import FOLDER, SECONDS, make_video
 from telecine import Image, Message, Query, Video
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 from telecine_server.doctor import examine_memory
 from telecine_server.logs import log_to_stderr
 from telecine_server.memory.card import GIB, Card
@@ -64,7 +64,7 @@ def _enlarge(folder: Path, sizes: dict[str, Any]) -> None:
     torch.cuda.reset_peak_memory_stats()
 
 
-async def _serve(settings: Settings, image: Path) -> list[dict[str, Any]]:
+async def _serve(settings: ServerConfig, image: Path) -> list[dict[str, Any]]:
     path = make_video(FOLDER, SECONDS["medium"] if ON_GPU else 2, None)
     video = Video(path) if ON_GPU else Video(path, frames=2, max_pixels=4096)
     queries = {

@@ -4,19 +4,13 @@
 class UserFacingError(Exception):
     """The base of every error whose message is written for the user."""
 
-    code = "INTERNAL"
-
 
 class InvalidRequest(UserFacingError):
     """The request, or a file that it names, cannot be used as it is."""
 
-    code = "INVALID_ARGUMENT"
-
 
 class OverLimit(UserFacingError):
     """The request needs more than a limit allows."""
-
-    code = "RESOURCE_EXHAUSTED"
 
 
 class CannotStart(UserFacingError):

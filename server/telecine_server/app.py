@@ -1,4 +1,4 @@
-"""The server's life: take the ports, load, serve, and stop cleanly."""
+"""The server's lifetime: it binds its ports, loads, serves, and stops cleanly."""
 
 import asyncio
 import gc
@@ -8,38 +8,47 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from telecine_proto import pb
-from telecine_server.api.auth import Access
+from telecine_server.api.auth import AuthConfig
 from telecine_server.api.listeners import Address, GrpcListener, serve_metrics
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 from telecine_server.errors import Unavailable
 from telecine_server.logs import log_to_stderr, quiet_libraries
 
+if TYPE_CHECKING:
+    from telecine_server.core import ServerInfo
+
 log = logging.getLogger(__name__)
 
-_LAST_WORDS_SECONDS = 1  # For calls to be told that the engine has stopped.
+_ENGINE_LOST_DRAIN_SECONDS = 1  # Long enough to tell open calls that the engine has stopped.
 
 
 class Ready(NamedTuple):
+    """The addresses of a started server. Its text is the line that `telecine serve` prints."""
+
     grpc: Address
     metrics: Address
-    info: pb.GetServerInfoResponse
 
     def __str__(self) -> str:
-        page = f"{'https' if self.metrics.has_tls else 'http'}://{self.metrics}/metrics"
-        return f"ready: grpc {'tls://' * self.grpc.has_tls}{self.grpc} metrics {page}"
+        grpc_scheme = "tls://" if self.grpc.has_tls else ""
+        metrics_scheme = "https://" if self.metrics.has_tls else "http://"
+        return (
+            f"ready: grpc {grpc_scheme}{self.grpc} metrics {metrics_scheme}{self.metrics}/metrics"
+        )
 
 
-_print_now = partial(print, flush=True)
+Announce = Callable[[Ready, "ServerInfo"], None]
 
 
-def serve(settings: Settings, announce: Callable[[Ready], None] = _print_now) -> None:
-    """Serve until SIGINT or SIGTERM."""
+def _print_ready(ready: Ready, info: "ServerInfo") -> None:
+    print(ready, flush=True)
+
+
+def serve(config: ServerConfig, announce: Announce = _print_ready) -> None:
+    """Serves until SIGINT or SIGTERM."""
     prepare_process()
-    asyncio.run(_serve(settings, announce))
+    asyncio.run(_serve(config, announce))
 
 
 def prepare_process() -> None:
@@ -53,6 +62,7 @@ def prepare_process() -> None:
 
 
 def stop_signal() -> asyncio.Event:
+    """Returns an event that SIGINT or SIGTERM sets."""
     stopping = asyncio.Event()
     for stop in signal.SIGINT, signal.SIGTERM:
         asyncio.get_running_loop().add_signal_handler(stop, stopping.set)
@@ -60,29 +70,30 @@ def stop_signal() -> asyncio.Event:
 
 
 def _abandon_loading(number: int, frame: object) -> None:
-    """Loading blocks the event loop, and vLLM can swallow an exception raised from here."""
+    """Exits at once, since loading blocks the event loop and vLLM may swallow an exception."""
     for child in multiprocessing.active_children():
         child.kill()
     os._exit(128 + number)
 
 
-async def _serve(settings: Settings, announce: Callable[[Ready], None]) -> None:
-    access = Access.of(settings)
-    listener = GrpcListener(settings.listen, access)
-    with serve_metrics(settings.metrics, access) as page:
-        log.info("loading %s", settings.model)
-        from telecine_server.assembly import assemble  # Slow, and reads the environment.
+async def _serve(config: ServerConfig, announce: Announce) -> None:
+    auth = AuthConfig.load(config)
+    listener = GrpcListener(config, auth)
+    with serve_metrics(config.metrics, auth) as metrics_address:
+        log.info("loading %s", config.model)
+        # These import torch, which is slow and reads the environment that was just prepared.
+        from telecine_server.api.grpc import InferenceService
+        from telecine_server.assembly import assemble
 
-        async with assemble(settings) as (service, engine):
-            gc.freeze()  # A full collection of what is now loaded would hold up every query.
-            stopping = stop_signal()
-            await listener.start(service)
-            announce(Ready(listener.address, page, service.info))
+        async with assemble(config) as components:
+            gc.freeze()  # A full collection of what is now loaded would hold up every request.
+            engine, stopping = components.engine, stop_signal()
+            await listener.start(InferenceService(components))
+            announce(Ready(listener.address, metrics_address), components.info)
             while engine.alive and not stopping.is_set():
                 with suppress(TimeoutError):
                     await asyncio.wait_for(stopping.wait(), 0.2)
-            await listener.stop(
-                settings.drain_seconds if stopping.is_set() else _LAST_WORDS_SECONDS
-            )
+            drain = config.drain_seconds if stopping.is_set() else _ENGINE_LOST_DRAIN_SECONDS
+            await listener.stop(drain)
             if not stopping.is_set():
                 raise Unavailable(f"the {engine.name} engine has stopped; the log above says why")

@@ -1,93 +1,147 @@
-"""Builds the service from its parts."""
+"""Builds the server's components from its settings."""
 
 import logging
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from dataclasses import dataclass
 
 import torch
 
 from telecine_media.export import Thumbnails
-from telecine_media.reader import open_reader
+from telecine_media.reader import MediaReader, open_reader
 from telecine_server import metrics
-from telecine_server.api.grpc import Service
 from telecine_server.asr.transcripts import Transcripts
 from telecine_server.cache.tiers import DiskTier, MemoryTier
 from telecine_server.cache.visual_cache import VisualCache
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
+from telecine_server.core import Modality, ServerInfo
 from telecine_server.device import choose_device, driver_cuda_version, why_no_gpu
-from telecine_server.encode.batcher import Encoder, FrameKeeper, runs_kernels
-from telecine_server.encode.provider import Visuals
+from telecine_server.encode.base import Encoder
+from telecine_server.encode.batcher import TowerBatcher, runs_kernels
+from telecine_server.encode.passthrough import FramePassthrough
+from telecine_server.encode.provider import EmbeddingProvider
 from telecine_server.engine.base import Engine
 from telecine_server.engine.select import engine_name, start_engine, vllm_obstacle
 from telecine_server.errors import CannotStart
-from telecine_server.info import describe
+from telecine_server.info import describe_server
 from telecine_server.inputs.media_store import MediaStore
-from telecine_server.inputs.planner import Planner
+from telecine_server.inputs.planner import RequestPlanner
 from telecine_server.inputs.prompt import PromptBuilder
 from telecine_server.loading import load_model, report_model
 from telecine_server.logs import progress
 from telecine_server.memory.card import Card
+from telecine_server.memory.plan import MemoryPlan
 from telecine_server.memory.startup import limit_server
+from telecine_server.models.adapter import ModelAdapter
 from telecine_server.models.lora import Lora
-from telecine_server.models.tower import TowerFamily
 from telecine_server.pipeline import Pipeline
-from telecine_server.prompting import Prompter
+from telecine_server.scheduler import Scheduler
 from telecine_server.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 
+ModelLoader = Callable[[ServerConfig, torch.device], tuple[ModelAdapter, MemoryPlan | None]]
+EngineStarter = Callable[[str, ModelAdapter, ServerConfig, Lora | None, MemoryPlan | None], Engine]
+
+
+@dataclass(frozen=True)
+class Components:
+    """The parts of a running server that its APIs call."""
+
+    info: ServerInfo
+    scheduler: Scheduler
+    store: MediaStore
+    pipeline: Pipeline
+    transcripts: Transcripts
+    thumbnails: Thumbnails
+    engine: Engine
+
 
 @asynccontextmanager
-async def assemble(settings: Settings) -> AsyncIterator[tuple[Service, Engine]]:
-    device, chosen_engine = choose_device(), engine_name(settings.engine)
-    on_gpu = device.type == "cuda"
-    if chosen_engine == "vllm" and (obstacle := vllm_obstacle(device)):
-        raise CannotStart(obstacle)
-    if not on_gpu and driver_cuda_version():
-        log.warning("running on the CPU, since no GPU can be used: %s", why_no_gpu())
+async def assemble(
+    config: ServerConfig,
+    load_model: ModelLoader = load_model,
+    start_engine: EngineStarter = start_engine,
+) -> AsyncIterator[Components]:
+    """Loads the model and starts the decoders and the engine, which stop when the block ends."""
+    device, chosen_engine = choose_device(), engine_name(config.engine)
+    _check_host(device, chosen_engine)
     _watch_gpu_memory(device)
-    lora = Lora(settings.lora) if settings.lora else None
-    uploads, disk = _open_storage(settings)
-    family, memory = load_model(settings, device)
+    lora = Lora(config.lora) if config.lora else None
+    uploads, disk_tier = _open_storage(config)
+    model, memory = load_model(config, device)
     if memory and chosen_engine == "vllm":
         limit_server(memory)
-    on_device = memory.cache if memory else settings.device_cache_bytes
-    cache = VisualCache(
-        [
-            MemoryTier("device", device, on_device),
-            MemoryTier("host", torch.device("cpu"), settings.host_cache_bytes),
-            disk,
-        ]
+    device_tier = MemoryTier(
+        "device", device, memory.cache if memory else config.device_cache_bytes
     )
-    # The pixel kernel takes a frame's planes. Without it, only NVDEC is worth having them for.
-    planes = runs_kernels(device) if isinstance(family, TowerFamily) else None if on_gpu else False
+    host_tier = MemoryTier("host", torch.device("cpu"), config.host_cache_bytes)
+    cache = VisualCache([device_tier, host_tier, disk_tier])
+
     log.info("starting the decoders")
-    budget = memory.decoders if memory else None
-    async with open_reader(
-        settings.decoder, planes, on_gpu, settings.decode_timeout, budget, metrics.DecodeMetrics()
-    ) as reader:
-        encoder = (
-            Encoder(family, memory.tower_pixels if memory else None)
-            if isinstance(family, TowerFamily)
-            else FrameKeeper()
-        )
-        visuals = Visuals(family, encoder, reader, cache, settings.replicas_on_host)
+    async with _open_reader(config, model, memory) as reader:
+        # Before the engine, which sizes its KV cache by the memory that is left.
+        encoders = make_encoders(model, memory)
         with progress(f"starting the {chosen_engine} engine"):
-            engine = start_engine(chosen_engine, family, settings, lora, memory)
+            engine = start_engine(chosen_engine, model, config, lora, memory)
         with closing(engine):
             with progress("warming up"):
                 await engine.warm_up()
-            report_model(family, engine, settings)
-            media, planner = MediaStore(uploads, settings.media_roots), Planner(family, reader)
-            prompter = Prompter(media, planner, PromptBuilder(family), engine.max_model_len)
-            pipeline = Pipeline(prompter, visuals, engine)
+            model = model.limited_to(engine.modalities)
+            report_model(model, engine, config)
+
+            scheduler = Scheduler(config.scheduler, engine.kv_cache_capacity)
+            store = MediaStore(uploads, config.media_roots)
+            prompts = PromptBuilder(model.template)
+            planner = RequestPlanner(model, store, reader, prompts, engine.max_model_len)
+            provider = EmbeddingProvider(encoders, reader, cache, scheduler)
+            pipeline = Pipeline(scheduler, planner, provider, prompts, engine)
             with progress("hashing the checkpoint"):
-                info = describe(settings, family, lora, engine, reader.video_decoders)
+                info = describe_server(config, model, lora, engine, reader.video_decoders)
             speech_bytes = memory.speech if memory else 0
             transcripts = Transcripts(
-                settings.speech_model, settings.cache_dir, reader, device, speech_bytes
+                config.speech_model, config.cache_dir, reader, device, speech_bytes
             )
-            yield Service(info, media, pipeline, transcripts, Thumbnails(reader)), engine
+            thumbnails = Thumbnails(reader)
+            yield Components(info, scheduler, store, pipeline, transcripts, thumbnails, engine)
+
+
+def make_encoders(model: ModelAdapter, memory: MemoryPlan | None) -> dict[Modality, Encoder]:
+    visual: Encoder
+    if model.tower:
+        visual = TowerBatcher(model.tower, memory.tower_pixels if memory else None)
+    else:
+        visual = FramePassthrough(model.config)
+    return {"image": visual, "video": visual}
+
+
+def _open_reader(
+    config: ServerConfig, model: ModelAdapter, memory: MemoryPlan | None
+) -> AbstractAsyncContextManager[MediaReader]:
+    device = model.config.device
+    on_gpu = device.type == "cuda"
+    want_planes: bool | None
+    if model.tower:
+        want_planes = runs_kernels(device)  # The pixel kernel takes a frame's planes.
+    elif on_gpu:
+        want_planes = None  # Planes are then worth having only for the sake of NVDEC.
+    else:
+        want_planes = False
+    return open_reader(
+        config.decoder,
+        want_planes,
+        pin_memory=on_gpu,
+        stall_timeout_s=config.decode_timeout,
+        budget=memory.decoders if memory else None,
+        observer=metrics.DecodeMetrics(),
+    )
+
+
+def _check_host(device: torch.device, chosen_engine: str) -> None:
+    if chosen_engine == "vllm" and (obstacle := vllm_obstacle(device)):
+        raise CannotStart(obstacle)
+    if device.type != "cuda" and driver_cuda_version():
+        log.warning("running on the CPU, since no GPU can be used: %s", why_no_gpu())
 
 
 def _watch_gpu_memory(device: torch.device) -> None:
@@ -98,11 +152,11 @@ def _watch_gpu_memory(device: torch.device) -> None:
         used.set_function(lambda: capacity - Card.current().free)
 
 
-def _open_storage(settings: Settings) -> tuple[Folder, DiskTier]:
+def _open_storage(config: ServerConfig) -> tuple[Folder, DiskTier]:
     try:
-        uploads = Folder(settings.cache_dir / "uploads-v1", settings.upload_bytes)
-        return uploads, DiskTier(settings.cache_dir, settings.disk_cache_bytes)
+        uploads = Folder(config.cache_dir / "uploads-v1", config.upload_bytes)
+        return uploads, DiskTier(config.cache_dir, config.disk_cache_bytes)
     except OSError as error:
         raise CannotStart(
-            f"cannot use {settings.cache_dir} as the cache folder: {error.strerror}"
+            f"cannot use {config.cache_dir} as the cache folder: {error.strerror}"
         ) from error

@@ -1,37 +1,70 @@
-"""What `telecine serve` was asked for."""
+"""The server's settings with their defaults, and the limits on a request."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+GB = 10**9
+
+# Limits on one request. Those on a file and its frames are in `telecine_media.limits`.
+MAX_PARTS = 1024
+MAX_CHOICES = 64
+MAX_LOGPROBS = 20
+MAX_STOPS = 16
+MAX_STOP_LENGTH = 256
+MAX_LOCATED = 4096
+MAX_KEPT_FRAME_BYTES = 8 * 2**30  # For one video on the general route.
+UPLOAD_STALL_TIMEOUT_S = 60
+
+DEFAULT_MAX_TOKENS = 256
+THINKING_MAX_TOKENS = 8192  # The default where the model may think, as in the benchmarks.
+
 
 @dataclass(frozen=True)
-class Settings:
+class SchedulerConfig:
+    """How much work the server takes on at once. `Scheduler` describes each gate."""
+
+    max_open_calls: int = 8192
+    max_requests_per_stream: int = 256
+    max_accepted_requests: int = 4096
+    # Accepted beyond that maximum, from connections that have no other request.
+    spare_requests: int = 256
+    max_running_requests: int = 256
+    # For running requests' embeddings. The engine's copy of them takes as much again.
+    host_memory_share: float = 0.2
+    max_concurrent_decodes: int = 4
+    replicas_on_host: int = 1  # They divide the host's memory.
+
+
+@dataclass(frozen=True)
+class ServerConfig:
+    """The options of `telecine serve`, whose help describes them."""
+
     model: str
-    speech_model: str
-    engine: str
-    sampler: str
-    decoder: str
-    dtype: str
-    revision: str | None
-    trust_remote_code: bool
-    lora: str | None
-    vllm_options: dict[str, Any]
-    video_options: dict[str, Any]
-    image_options: dict[str, Any]
-    max_model_len: int | None
-    listen: str
-    metrics: str
-    token_file: Path | None
-    tls_cert: Path | None
-    tls_key: Path | None
-    tls_client_ca: Path | None
-    drain_seconds: float
-    decode_timeout: float
     cache_dir: Path
-    media_roots: list[Path]
-    device_cache_bytes: int
-    host_cache_bytes: int
-    disk_cache_bytes: int
-    upload_bytes: int
-    replicas_on_host: int = 1  # That share its memory.
+    speech_model: str = "openai/whisper-large-v3-turbo"
+    engine: str = "auto"
+    sampler: str = "auto"
+    decoder: str = "auto"
+    dtype: str = "auto"
+    revision: str | None = None
+    trust_remote_code: bool = False
+    lora: str | None = None
+    vllm_options: dict[str, Any] = field(default_factory=dict)
+    video_options: dict[str, Any] = field(default_factory=dict)
+    image_options: dict[str, Any] = field(default_factory=dict)
+    max_model_len: int | None = None
+    listen: str = "127.0.0.1:50051"
+    metrics: str = "127.0.0.1:9400"
+    token_file: Path | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    tls_client_ca: Path | None = None
+    drain_seconds: float = 10
+    decode_timeout: float = 60
+    media_roots: list[Path] = field(default_factory=list)
+    device_cache_bytes: int = 1 * GB
+    host_cache_bytes: int = 4 * GB
+    disk_cache_bytes: int = 20 * GB
+    upload_bytes: int = 20 * GB
+    scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)

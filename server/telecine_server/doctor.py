@@ -19,8 +19,8 @@ from telecine_server.memory.refusal import refusal
 from telecine_server.memory.startup import estimate
 from telecine_server.models.attention import SDPA, choose_attention
 from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.load import has_fast_route
 from telecine_server.models.precision import choose_precision
+from telecine_server.models.registry import has_fast_route
 
 _HEAD_SIZE = 64
 
@@ -38,7 +38,7 @@ class MemoryFinding(NamedTuple):
 
 
 def examine_memory(model: str, gpu_gb: float | None) -> MemoryFinding:
-    """The plan that `serve` would make with no options, on this GPU or an idle one of that size."""
+    """Plans as `serve` would with no options, on this GPU or on an idle one of that size."""
     if gpu_gb is None and not torch.cuda.is_available():
         return MemoryFinding(False, "there is no GPU to plan for: give --gpu-gb", 0)
     checkpoint = Checkpoint(model)
@@ -48,7 +48,7 @@ def examine_memory(model: str, gpu_gb: float | None) -> MemoryFinding:
 
 
 def examine() -> list[Finding]:
-    """Each part is started and checked just as the server would."""
+    """Starts and checks each part as the server would."""
     device = choose_device()
     gpu = device.type == "cuda"
     dtype = choose_precision("auto", torch.float32, device).vision

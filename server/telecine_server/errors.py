@@ -1,4 +1,10 @@
-"""The server's errors: those that it shares with decoding, and its own."""
+"""The server's errors: those that it shares with decoding, and its own.
+
+Each API gives them its own status codes.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from telecine_media.errors import (
     CannotStart,
@@ -10,7 +16,7 @@ from telecine_media.errors import (
 
 __all__ = [
     "CannotStart",
-    "Changed",
+    "FileChanged",
     "Forbidden",
     "InvalidRequest",
     "NotFound",
@@ -19,24 +25,36 @@ __all__ = [
     "Unavailable",
     "UserFacingError",
     "first_line",
+    "naming_media",
 ]
 
 
 class NotFound(UserFacingError):
-    code = "NOT_FOUND"
+    """The server does not have the file that a request names."""
 
 
 class Forbidden(UserFacingError):
-    code = "PERMISSION_DENIED"
+    """A path is outside the server's media roots."""
 
 
-class Changed(UserFacingError):
-    code = "ABORTED"
+class FileChanged(UserFacingError):
+    """A file changed while the server was reading it."""
 
 
 class TimedOut(UserFacingError):
-    code = "DEADLINE_EXCEEDED"
+    """The client stopped sending."""
 
 
 class Unavailable(UserFacingError):
-    code = "UNAVAILABLE"
+    """The engine has stopped."""
+
+
+@contextmanager
+def naming_media(position: int, count: int) -> Iterator[None]:
+    """Adds to an error which image or video it is about, when a request has several."""
+    try:
+        yield
+    except UserFacingError as error:
+        if count == 1:
+            raise
+        raise type(error)(f"image or video {position + 1} of {count}: {error}") from error

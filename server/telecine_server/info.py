@@ -5,10 +5,10 @@ from importlib.metadata import distributions
 
 import torch
 
-from telecine_proto import __version__, pb
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
+from telecine_server.core import ServerInfo
 from telecine_server.engine.base import Engine
-from telecine_server.models.family import Family
+from telecine_server.models.adapter import ModelAdapter
 from telecine_server.models.lora import Lora
 from telecine_server.models.precision import dtype_name
 
@@ -24,13 +24,17 @@ _UNRECORDED = {
 }
 
 
-def describe(
-    settings: Settings, family: Family, lora: Lora | None, engine: Engine, decoders: list[str]
-) -> pb.GetServerInfoResponse:
+def describe_server(
+    config: ServerConfig,
+    model: ModelAdapter,
+    lora: Lora | None,
+    engine: Engine,
+    decoders: list[str],
+) -> ServerInfo:
     given = {
-        "vllm": settings.vllm_options,
-        "video": family.video_overrides | settings.video_options,
-        "image": settings.image_options,
+        "vllm": config.vllm_options,
+        "video": {**model.planner.video_overrides, **config.video_options},
+        "image": config.image_options,
     }
     options = {
         f"{part}.{name}": json.dumps(value)
@@ -40,18 +44,17 @@ def describe(
     }
     if lora:
         options["lora"] = lora.digest
-    if settings.sampler != "auto":
-        options["sampler"] = settings.sampler
-    return pb.GetServerInfoResponse(
-        version=__version__,
-        model=settings.model,
-        model_digest=family.checkpoint.digest(),
-        model_revision=family.checkpoint.revision,
-        modalities=sorted(family.modalities),
+    if config.sampler != "auto":
+        options["sampler"] = config.sampler
+    return ServerInfo(
+        model=config.model,
+        model_digest=model.config.checkpoint.digest(),
+        model_revision=model.config.checkpoint.revision,
+        modalities=sorted(model.modalities),
         engine=engine.name,
-        device=torch.cuda.get_device_name() if family.device.type == "cuda" else "cpu",
-        dtype=dtype_name(family.precision.language),
-        vision_dtype=dtype_name(family.precision.vision),
+        device=torch.cuda.get_device_name() if model.config.device.type == "cuda" else "cpu",
+        dtype=dtype_name(engine.dtype),
+        vision_dtype=dtype_name(model.config.precision.vision),
         max_model_len=engine.max_model_len,
         decoders=decoders,
         options=options,

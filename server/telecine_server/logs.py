@@ -25,7 +25,7 @@ _QUIET = {
 
 
 def quiet_libraries() -> None:
-    """Call it before they are imported. A variable that the user has set keeps its value."""
+    """Quiets libraries that are imported after this. A variable that the user set is kept."""
     if "PYTHONWARNINGS" not in os.environ:
         warnings.simplefilter("ignore")
     for name, value in _QUIET.items():

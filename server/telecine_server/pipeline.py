@@ -1,118 +1,127 @@
-"""A query's whole path: plan and prompt, visual tokens, engine, answer."""
+"""A request's whole path: admit, plan, embed, prompt, generate."""
 
 import asyncio
-from collections import Counter
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager
-from dataclasses import replace
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import AsyncExitStack
 
-from telecine_proto import pb
-from telecine_server import limits, metrics
-from telecine_server.choices import Choices
-from telecine_server.encode.provider import Tokens, Visuals
-from telecine_server.engine.base import Engine, EngineRequest, VisualInput
-from telecine_server.errors import OverLimit
-from telecine_server.inputs.planner import Plan
-from telecine_server.prompting import Prompter, naming_media
-from telecine_server.reply import Reply
-from telecine_server.scheduler import CALLER, Admission
+from telecine_media.frame_sampling import FramePlan
+from telecine_server import metrics
+from telecine_server.core import Delta, MediaPlan, Request, Result, VideoPart
+from telecine_server.encode.provider import EmbeddingProvider, EncodedMedia
+from telecine_server.engine.base import Engine, EngineRequest, MultiModalItem
+from telecine_server.errors import naming_media
+from telecine_server.inputs.planner import RequestPlanner
+from telecine_server.inputs.prompt import Prompt, PromptBuilder
+from telecine_server.outputs.choices import Choices
+from telecine_server.outputs.processor import OutputProcessor
+from telecine_server.scheduler import Scheduler
 from telecine_server.timing import Stopwatch
-from telecine_server.validation import token_sampling, validate
 
 
 class Pipeline:
-    def __init__(self, prompter: Prompter, visuals: Visuals, engine: Engine) -> None:
-        self._prompter, self._visuals, self._engine = prompter, visuals, engine
-        self._accepted = Counter[str]()  # By caller.
-        self._running = Admission(limits.RUNNING_QUERIES)
+    """Runs requests, and owns all that each one holds while it runs."""
 
-    async def plan_frames(self, video: pb.Video) -> pb.FramePlan:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        planner: RequestPlanner,
+        provider: EmbeddingProvider,
+        prompts: PromptBuilder,
+        engine: Engine,
+    ) -> None:
+        self._scheduler, self._planner, self._provider = scheduler, planner, provider
+        self._prompts, self._engine = prompts, engine
+
+    async def generate(
+        self, request: Request, on_delta: Callable[[Delta], None] | None = None
+    ) -> Result:
+        """Answers a request. Cancelling this frees all of its work."""
+        stopwatch, scheduler, engine = Stopwatch(), self._scheduler, self._engine
+        choices = Choices(request.choices, self._prompts.encode) if request.choices else None
+        min_answer_tokens = choices.answer_tokens if choices else 1
+
+        # Everything that the request holds is on this stack, and is released in reverse order.
         async with AsyncExitStack() as held:
-            plan = await self._prompter.plan_video(video, held)
-        assert plan.video
-        return plan.video.frames
+            hold = held.enter_async_context
+            with metrics.QUEUED.track_inprogress():
+                # A place among the running requests.
+                await hold(scheduler.admit(stopwatch))
 
-    async def stream(self, query: pb.Query) -> AsyncGenerator[str | pb.Answer, None]:
-        """Yield text as it is generated, then the answer. Closing this frees the query's work."""
-        # The work runs on by itself, so a slow reader holds its answer's text and nothing else.
-        events = asyncio.Queue[str | None]()
-        work = asyncio.create_task(self.answer(query, events.put_nowait))
-        work.add_done_callback(lambda _: events.put_nowait(None))
+                # Its files, safe from eviction. A prompt that cannot fit is refused here.
+                with stopwatch.stage("plan"):
+                    plan = await hold(self._planner.plan(request, min_answer_tokens))
+
+                # Host memory, and then its embeddings, pinned in the cache.
+                media = await self._embed(plan.media, held, stopwatch)
+
+                # The engine's copy of the embeddings, which lives as long as `engine_request`.
+                prompt = await self._prompts.finish(plan.draft, [each.layout for each in media])
+                engine_request = EngineRequest(
+                    prompt.token_ids,
+                    _multimodal_items(media, prompt),
+                    max_tokens=1 if choices else self._prompts.max_tokens(plan.draft),
+                    sampling=request.sampling,
+                    logprobs=request.logprobs,
+                    in_bursts=not (on_delta or request.stop),
+                )
+                engine_request = await engine.prepare(engine_request, stopwatch)
+
+                # Room in the KV cache, and the prefill that a video's questions share.
+                await hold(scheduler.reserve_kv_cache(engine_request.kv_demand, stopwatch))
+                engine_request = await hold(engine.share_prefix(engine_request, stopwatch))
+
+            output = OutputProcessor(engine, engine_request, self._prompts.tokenizer, stopwatch)
+            if choices:
+                result = await output.choose(choices, on_delta)
+            else:
+                result = await output.generate(request.stop, on_delta)
+
+        result.receipt.media = [each.receipt for each in media]
+        result.receipt.stage_seconds = dict(stopwatch.seconds)
+        if request.return_prompt_token_ids:
+            result.receipt.prompt_token_ids = engine_request.token_ids
+        metrics.LATENCY.observe(stopwatch.elapsed)
+        return result
+
+    async def _embed(
+        self, plans: Sequence[MediaPlan], held: AsyncExitStack, stopwatch: Stopwatch
+    ) -> list[EncodedMedia]:
+        if not plans:
+            return []
+        inputs = [self._provider.encoder_inputs(plan) for plan in plans]
+        nbytes = {each.key: each.nbytes for of_plan in inputs for each in of_plan}
+        await held.enter_async_context(self._scheduler.reserve_host_memory(nbytes, stopwatch))
+        media = []
+        for position, plan in enumerate(plans):
+            with naming_media(position, len(plans)):
+                pinned = self._provider.pin(plan, inputs[position], stopwatch)
+                media.append(await held.enter_async_context(pinned))
+        return media
+
+    async def stream(self, request: Request) -> AsyncGenerator[Delta | Result, None]:
+        """Yields text as it is generated, and then the result. Closing this frees the work."""
+        # The work has its own task, so that a slow reader holds the answer's text and nothing else.
+        deltas = asyncio.Queue[Delta | None]()
+        work = asyncio.create_task(self.generate(request, deltas.put_nowait))
+        work.add_done_callback(lambda _: deltas.put_nowait(None))
         try:
-            while (piece := await events.get()) is not None:
-                yield piece
+            while (delta := await deltas.get()) is not None:
+                yield delta
             yield work.result()
         finally:
             work.cancel()
             await asyncio.gather(work, return_exceptions=True)
 
-    async def answer(
-        self, query: pb.Query, write: Callable[[str], None] | None = None
-    ) -> pb.Answer:
-        stopwatch, builder = Stopwatch(), self._prompter.builder
-        validate(query)
-        choices = Choices(query.choices, builder.encode) if query.choices else None
-        shortest_answer = 2 if choices and choices.tokens_after_space else 1
-        async with AsyncExitStack() as held:
-            with metrics.QUEUED.track_inprogress():
-                await held.enter_async_context(self._admitted(stopwatch))
-                with stopwatch.stage("plan"):
-                    plans, prompt = await self._prompter.prompt(query, shortest_answer, held)
-                tokens = await self._hold_tokens(query, plans, held, stopwatch)
-                request = EngineRequest(
-                    prompt.token_ids,
-                    [
-                        VisualInput(item.key, plan.layout, item.data, positions)
-                        for item, plan, positions in zip(
-                            tokens, plans, prompt.visual_positions, strict=True
-                        )
-                    ],
-                    max_tokens=1 if choices else self._prompter.max_tokens(query, prompt),
-                    sampling=token_sampling(query),
-                    logprobs=query.logprobs if query.HasField("logprobs") else None,
-                    in_bursts=not (write or query.stop),
-                )
-                request = await held.enter_async_context(self._engine.prepared(request, stopwatch))
+    async def plan_frames(self, video: VideoPart) -> FramePlan:
+        """Returns the frames that a request with this video would use."""
+        async with self._planner.plan_media(video) as plan:
+            assert plan.video
+            return plan.video.frames
 
-            room = self._engine.max_model_len - len(request.token_ids)
-            request = replace(request, max_tokens=min(request.max_tokens, room))
-            reply = Reply(self._engine, request, builder.tokenizer, stopwatch)
-            text = reply.choose(choices) if choices else reply.write(query.stop)
-            async with aclosing(text):
-                async for piece in text:
-                    if write:
-                        write(piece)
 
-        receipt = reply.answer.receipt
-        receipt.media.extend(item.receipt for item in tokens)
-        receipt.stage_seconds.update(stopwatch.seconds)
-        if query.return_prompt_token_ids:
-            receipt.prompt_token_ids.extend(request.token_ids)
-        metrics.LATENCY.observe(stopwatch.elapsed)
-        return reply.answer
-
-    @asynccontextmanager
-    async def _admitted(self, stopwatch: Stopwatch) -> AsyncIterator[None]:
-        caller, held = CALLER.get(), self._accepted.total()
-        if held >= limits.ACCEPTED_QUERIES + (
-            0 if caller in self._accepted else limits.SPARE_QUERIES
-        ):
-            raise OverLimit(f"the server already holds {held} queries; try again")
-        self._accepted[caller] += 1
-        try:
-            with metrics.IN_FLIGHT.track_inprogress():
-                async with stopwatch.waiting_for(self._running.turn()):
-                    yield
-        finally:
-            self._accepted -= Counter([caller])
-
-    async def _hold_tokens(
-        self, query: pb.Query, plans: list[Plan], held: AsyncExitStack, stopwatch: Stopwatch
-    ) -> list[Tokens]:
-        if plans:
-            await held.enter_async_context(stopwatch.waiting_for(self._visuals.room_for(plans)))
-        tokens = []
-        for position, plan in enumerate(plans):
-            with naming_media(position, query):
-                tokens.append(await held.enter_async_context(self._visuals.hold(plan, stopwatch)))
-        return tokens
+def _multimodal_items(media: Sequence[EncodedMedia], prompt: Prompt) -> list[MultiModalItem]:
+    return [
+        MultiModalItem(modality, key, data, each.layout, positions.get(modality))
+        for each, positions in zip(media, prompt.embed_positions, strict=True)
+        for modality, (key, data) in each.embeddings.items()
+    ]

@@ -1,95 +1,172 @@
-"""Lets queries into a bounded space a video at a time, with callers taking turns."""
+"""Every gate at which a request waits or is refused."""
 
 import asyncio
+import os
 from collections import Counter
-from collections.abc import AsyncIterator, Hashable
+from collections.abc import AsyncIterator, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import NamedTuple, TypeAlias
 
-# The connection that the running task works for.
+from telecine_server import metrics
+from telecine_server.config import SchedulerConfig
+from telecine_server.errors import OverLimit
+from telecine_server.timing import Stopwatch
+
+# The client connection that the running task works for. Each API sets it.
 CALLER = ContextVar("caller", default="")
+
+Reservation: TypeAlias = AbstractAsyncContextManager[None]
+
+
+class Demand(NamedTuple):
+    """What a request needs of a gate's capacity."""
+
+    key: Hashable
+    shared: int  # Counted once for all the requests that have this key.
+    own: int = 0
+
+    @classmethod
+    def one_slot(cls) -> "Demand":
+        return cls(object(), 1)
+
+
+class Scheduler:
+    """The server's gates, in the order in which a request passes them.
+
+    Each reservation lasts until its block ends, and the time to get it counts as waiting.
+    """
+
+    def __init__(self, config: SchedulerConfig, kv_cache_capacity: int) -> None:
+        self._config = config
+        self._accepted = Counter[str]()  # By caller.
+        self._running = Gate(config.max_running_requests)
+        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        own_bytes = host_bytes * config.host_memory_share / config.replicas_on_host
+        self._host_memory = Gate(round(own_bytes))
+        self._decodes = Gate(config.max_concurrent_decodes)
+        self._kv_cache = Gate(kv_cache_capacity)
+
+    def stream_slots(self) -> asyncio.Semaphore:
+        """Returns a new limit on the requests that one stream may have unanswered."""
+        return asyncio.Semaphore(self._config.max_requests_per_stream)
+
+    @asynccontextmanager
+    async def admit(self, stopwatch: Stopwatch) -> AsyncIterator[None]:
+        """Accepts a request unless the queue is full, and waits until it may run."""
+        caller, accepted = CALLER.get(), self._accepted.total()
+        limit = self._config.max_accepted_requests
+        if caller not in self._accepted:
+            limit += self._config.spare_requests
+        if accepted >= limit:
+            raise OverLimit(f"the server already holds {accepted} queries; try again")
+        self._accepted[caller] += 1
+        try:
+            with metrics.IN_FLIGHT.track_inprogress():
+                async with stopwatch.waiting_for(self._running.reserve(Demand.one_slot())):
+                    yield
+        finally:
+            self._accepted -= Counter([caller])
+
+    def reserve_host_memory(self, nbytes: Mapping[str, int], stopwatch: Stopwatch) -> Reservation:
+        """Reserves room for a request's embeddings, whose sizes are given by cache key."""
+        demand = Demand(frozenset(nbytes), sum(nbytes.values()))
+        return stopwatch.waiting_for(self._host_memory.reserve(demand))
+
+    def reserve_decode_slot(self, stopwatch: Stopwatch) -> Reservation:
+        """Reserves a slot for decoding and encoding one file that the cache lacks."""
+        return stopwatch.waiting_for(self._decodes.reserve(Demand.one_slot()))
+
+    def reserve_kv_cache(self, demand: Demand, stopwatch: Stopwatch) -> Reservation:
+        """Reserves room in the engine, so that no video's prefill is evicted while it is in use."""
+        return stopwatch.waiting_for(self._kv_cache.reserve(demand))
 
 
 @dataclass(eq=False)
-class _Ticket:
-    shared: int
-    own: int
+class _Waiter:
+    demand: Demand
     admitted: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Admission:
-    """Queries with one key share some room, and each needs some of its own.
+class Gate:
+    """A fair queue for a limited capacity, which admits the requests with one key together.
 
-    Each caller's keys go in order of arrival, and callers go by turns. A query whose key is already
-    in goes ahead of those waiting, since it costs little now and much later. That happens only
-    `patience` times to the first in line, so that no one starves.
+    Callers take turns, and each caller's keys go in order of arrival. A request whose key is
+    already admitted overtakes those that wait, since it costs little now and much later. The head
+    of the queue is overtaken at most `max_overtakes` times, so that nothing starves.
     """
 
-    def __init__(self, capacity: int, patience: int = 256) -> None:
-        self._capacity, self._patience = capacity, patience
-        self._used = self._overtaken = 0
-        self._inside: Counter[Hashable] = Counter()
-        self._waiting: dict[Hashable, list[_Ticket]] = {}
-        self._lines: dict[str, dict[Hashable, None]] = {}  # Each caller's keys. The next is first.
-        self._line_of: dict[Hashable, str] = {}
-
-    def turn(self) -> AbstractAsyncContextManager[None]:
-        """One place, shared with no one."""
-        return self.enter(object(), 1)
+    def __init__(self, capacity: int, max_overtakes: int = 256) -> None:
+        self._capacity, self._max_overtakes = capacity, max_overtakes
+        self._used = 0
+        self._overtakes = 0
+        self._admitted: Counter[Hashable] = Counter()
+        self._waiting: dict[Hashable, list[_Waiter]] = {}
+        # Each caller's waiting keys, as an ordered set. The first caller's turn is next.
+        self._queues: dict[str, dict[Hashable, None]] = {}
+        self._caller_of: dict[Hashable, str] = {}
 
     @asynccontextmanager
-    async def enter(self, key: Hashable, shared: int, own: int = 0) -> AsyncIterator[None]:
-        """One that needs more than all the room gets in alone."""
-        ticket = _Ticket(shared, own)
-        if key in self._inside and self._overtaken < self._patience:
-            self._overtaken += bool(self._waiting)
-            self._admit(key, ticket)
+    async def reserve(self, demand: Demand) -> AsyncIterator[None]:
+        """Waits for room. A demand for more than the whole capacity is admitted alone."""
+        waiter, key = _Waiter(demand), demand.key
+        if key in self._admitted and self._overtakes < self._max_overtakes:
+            if self._waiting:
+                self._overtakes += 1
+            self._admit(waiter)
         else:
-            self._waiting.setdefault(key, []).append(ticket)
-            self._lines.setdefault(self._line_of.setdefault(key, CALLER.get()), {})[key] = None
-            self._advance()
+            self._waiting.setdefault(key, []).append(waiter)
+            caller = self._caller_of.setdefault(key, CALLER.get())
+            self._queues.setdefault(caller, {})[key] = None
+            self._admit_waiting()
         try:
-            await ticket.admitted.wait()
+            await waiter.admitted.wait()
             yield
         finally:
-            self._leave(key, ticket)
-            self._advance()
+            self._release(waiter)
+            self._admit_waiting()
 
-    def _admit(self, key: Hashable, ticket: _Ticket) -> None:
-        self._used += ticket.own + (0 if key in self._inside else ticket.shared)
-        self._inside[key] += 1
-        ticket.admitted.set()
+    def _admit(self, waiter: _Waiter) -> None:
+        key, shared, own = waiter.demand
+        if key not in self._admitted:
+            self._used += shared
+        self._used += own
+        self._admitted[key] += 1
+        waiter.admitted.set()
 
-    def _leave(self, key: Hashable, ticket: _Ticket) -> None:
-        if not ticket.admitted.is_set():
-            self._waiting[key].remove(ticket)
+    def _release(self, waiter: _Waiter) -> None:
+        key, shared, own = waiter.demand
+        if not waiter.admitted.is_set():
+            self._waiting[key].remove(waiter)
             if not self._waiting[key]:
-                self._stop_waiting(key)
+                self._dequeue(key)
             return
-        self._inside[key] -= 1
-        self._used -= ticket.own
-        if not self._inside[key]:
-            del self._inside[key]
-            self._used -= ticket.shared
+        self._admitted[key] -= 1
+        self._used -= own
+        if not self._admitted[key]:
+            del self._admitted[key]
+            self._used -= shared
 
-    def _stop_waiting(self, key: Hashable) -> None:
-        """The caller's other keys go to the back."""
-        caller = self._line_of.pop(key)
-        line = self._lines.pop(caller)
-        del self._waiting[key], line[key]
-        if line:
-            self._lines[caller] = line
+    def _dequeue(self, key: Hashable) -> None:
+        """Takes the key out of its caller's queue, and gives that caller the last turn."""
+        caller = self._caller_of.pop(key)
+        queue = self._queues.pop(caller)
+        del self._waiting[key], queue[key]
+        if queue:
+            self._queues[caller] = queue
 
-    def _advance(self) -> None:
-        while self._lines:
-            key = next(iter(next(iter(self._lines.values()))))
-            tickets = self._waiting[key]
-            needed = tickets[0].shared + sum(ticket.own for ticket in tickets)
-            if self._inside and key not in self._inside and self._used + needed > self._capacity:
+    def _admit_waiting(self) -> None:
+        while self._queues:
+            next_queue = next(iter(self._queues.values()))
+            key = next(iter(next_queue))
+            waiters = self._waiting[key]
+            needed = waiters[0].demand.shared + sum(each.demand.own for each in waiters)
+            fits = self._used + needed <= self._capacity
+            if self._admitted and key not in self._admitted and not fits:
                 return
-            self._stop_waiting(key)
-            for ticket in tickets:
-                self._admit(key, ticket)
-            self._overtaken = 0
-        self._overtaken = 0
+            self._dequeue(key)
+            for waiter in waiters:
+                self._admit(waiter)
+            self._overtakes = 0
+        self._overtakes = 0

@@ -12,38 +12,43 @@ Work = Callable[[], Coroutine[Any, Any, T]]
 
 
 @dataclass
-class _Flight(Generic[T]):
+class _SharedTask(Generic[T]):
     task: asyncio.Task[T]
     holders: int = 0
 
 
-class Seat(NamedTuple, Generic[T]):
+class Flight(NamedTuple, Generic[T]):
+    """One caller's handle on shared work."""
+
     result: asyncio.Future[T]
-    started_it: bool
+    is_leader: bool  # Whether this caller started the work.
 
 
 class SingleFlight(Generic[T]):
+    """Shares one task among the concurrent callers that give the same key."""
+
     def __init__(self) -> None:
-        self._flights: dict[Hashable, _Flight[T]] = {}
+        self._tasks: dict[Hashable, _SharedTask[T]] = {}
 
     @asynccontextmanager
-    async def join(self, key: Hashable, work: Work[T]) -> AsyncIterator[Seat[T]]:
-        """Share the result while anyone is inside. The last to leave cancels unfinished work."""
-        started_it = key not in self._flights
-        if started_it:
-            self._flights[key] = _Flight(asyncio.create_task(work()))
-        flight = self._flights[key]
-        flight.holders += 1
-        result = asyncio.shield(flight.task)
+    async def join(self, key: Hashable, work: Work[T]) -> AsyncIterator[Flight[T]]:
+        """Shares the result while any caller is in the block. The last one out cancels the work."""
+        is_leader = key not in self._tasks
+        if is_leader:
+            self._tasks[key] = _SharedTask(asyncio.create_task(work()))
+        shared = self._tasks[key]
+        shared.holders += 1
+        result = asyncio.shield(shared.task)
         try:
-            yield Seat(result, started_it)
+            yield Flight(result, is_leader)
         finally:
-            if not result.cancel() and not result.cancelled():
-                result.exception()  # A holder may leave without looking; asyncio would log that.
-            flight.holders -= 1
-            if not flight.holders:
-                del self._flights[key]
-                flight.task.cancel()
+            result.cancel()
+            if not result.cancelled():
+                result.exception()  # asyncio would log an error that no caller has read.
+            shared.holders -= 1
+            if not shared.holders:
+                del self._tasks[key]
+                shared.task.cancel()
 
 
 class Memo(Generic[T]):
@@ -56,8 +61,8 @@ class Memo(Generic[T]):
 
     async def get(self, key: Hashable, work: Work[T]) -> T:
         if key not in self._results:
-            async with self._flights.join(key, work) as seat:
-                self._results[key] = await seat.result
+            async with self._flights.join(key, work) as flight:
+                self._results[key] = await flight.result
         return self.put(key, self._results[key])
 
     def put(self, key: Hashable, result: T) -> T:

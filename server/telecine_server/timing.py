@@ -1,4 +1,4 @@
-"""Seconds by stage, for one query's receipt and for the metrics."""
+"""Seconds by stage, for one request's receipt and for the metrics."""
 
 import time
 from collections import defaultdict
@@ -14,6 +14,8 @@ from telecine_server import metrics
 
 
 class Stopwatch:
+    """Adds up the time that one request spends in each stage."""
+
     def __init__(self) -> None:
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self._started = time.perf_counter()
@@ -35,9 +37,9 @@ class Stopwatch:
             self.add(stage, time.perf_counter() - started)
 
     @asynccontextmanager
-    async def waiting_for(self, place: AbstractAsyncContextManager[None]) -> AsyncIterator[None]:
-        """Hold the place, counting the time to get it as waiting."""
+    async def waiting_for(self, slot: AbstractAsyncContextManager[None]) -> AsyncIterator[None]:
+        """Holds the slot until the block ends, and counts the time to get it as waiting."""
         async with AsyncExitStack() as held:
             with self.stage("wait"):
-                await held.enter_async_context(place)
+                await held.enter_async_context(slot)
             yield

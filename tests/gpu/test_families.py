@@ -7,14 +7,14 @@ import pytest
 import torch
 
 from telecine import Image, Message, Query, Video
-from telecine_server.models.load import FAMILIES
+from telecine_server.models.registry import FAST_ROUTE
 from tests.support import cuda_jobs
 from tests.support.cuda_stand_in.events import TO_DEVICE, TO_HOST
 from tests.support.in_process import settings_for
 from tests.support.media import ball, clip
 
 ON_GPU = torch.cuda.is_available()
-FAST = sorted(FAMILIES.keys() - {"smolvlm"})
+FAST = sorted(FAST_ROUTE.keys() - {"smolvlm"})
 
 
 @pytest.fixture(scope="module")
@@ -54,8 +54,8 @@ def test_the_fast_route(on_cuda, checkpoint, queries, tmp_path, request, name):
 def test_the_general_route(on_cuda, checkpoint, queries, tmp_path):
     settings = settings_for(checkpoint("llava_onevision"), tmp_path)
     queries = [replace(query, logprobs=0) for query in queries]
-    _, answers, _ = on_cuda(cuda_jobs.answers, settings, queries, sums_visuals=True)
-    expected = cuda_jobs.answers_on_cpu(settings, queries, sums_visuals=True)
+    _, answers, _ = on_cuda(cuda_jobs.answers, settings, queries, start_engine=cuda_jobs.VisualSums)
+    expected = cuda_jobs.answers_on_cpu(settings, queries, start_engine=cuda_jobs.VisualSums)
     assert answers[1].receipt.media[0].visual_cache == "device"
     assert [each.logprobs[0].logprob for each in answers] == pytest.approx(
         [each.logprobs[0].logprob for each in expected], rel=0.01
@@ -87,8 +87,10 @@ def test_a_planted_device_mismatch_fails(on_cuda, checkpoint, queries, tmp_path,
 @pytest.mark.skipif(ON_GPU, reason="only the stand-in counts copies")
 def test_each_frame_and_token_crosses_once(on_cuda, checkpoint, queries, tmp_path):
     settings = settings_for(checkpoint("qwen3_vl"), tmp_path)
-    _, answers, (cold, warm) = on_cuda(cuda_jobs.answers, settings, queries[:2], sums_visuals=True)
-    ours = [event for event in cold if "encoder.py" in event.where]
+    _, answers, (cold, warm) = on_cuda(
+        cuda_jobs.answers, settings, queries[:2], start_engine=cuda_jobs.VisualSums
+    )
+    ours = [event for event in cold if "batcher.py" in event.where]
     uploads = [event for event in ours if event.kind == TO_DEVICE]
     assert [(each.nbytes, each.blocking) for each in uploads] == [(192 * 160 * 3 // 2, False)] * 4
     tokens = answers[0].receipt.media[0].visual_tokens

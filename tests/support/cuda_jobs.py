@@ -16,15 +16,16 @@ from telecine_media.audio import SAMPLE_RATE
 from telecine_server import assembly, loading
 from telecine_server.asr.whisper import Whisper
 from telecine_server.asr.windows import Window
-from telecine_server.encode import batcher as encoder
+from telecine_server.encode import batcher
 from telecine_server.encode.device_pixels import DevicePixels
 from telecine_server.engine.base import Engine, Step
 from telecine_server.errors import UserFacingError
 from telecine_server.memory.card import Card
 from telecine_server.memory.plan import MemoryPlan, PlanOptions
 from telecine_server.memory.startup import estimate
+from telecine_server.models.adapter import IMAGE_AND_VIDEO
 from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.qwen3_vl import Qwen3VL
+from telecine_server.models.qwen3_vl import Qwen3VLTower
 from tests.support.cuda_stand_in import events, runtime
 from tests.support.in_process import in_process
 
@@ -41,10 +42,10 @@ def _start():
 
 def _mixed_devices():
     def encode(self, pixels, layout):
-        return original(self, pixels, layout) + torch.zeros(self.token_width)
+        return original(self, pixels, layout) + torch.zeros(self.embedding_width)
 
-    original = Qwen3VL.encode
-    return patch.object(Qwen3VL, "encode", encode)
+    original = Qwen3VLTower.encode
+    return patch.object(Qwen3VLTower, "encode", encode)
 
 
 def _tower_on_host():
@@ -60,8 +61,8 @@ def _frames_on_host():
 
 
 def _tokens_as_array():
-    original = Qwen3VL.encode
-    return patch.object(Qwen3VL, "encode", lambda *arguments: original(*arguments).numpy())
+    original = Qwen3VLTower.encode
+    return patch.object(Qwen3VLTower, "encode", lambda *arguments: original(*arguments).numpy())
 
 
 FAULTS = {
@@ -75,21 +76,24 @@ FAULTS = {
 class VisualSums(Engine):
     """In place of a model. Its one log-probability is the sum of the visuals that it was given."""
 
-    name, max_model_len = "sums", 32768
+    name, max_model_len, dtype, modalities = "sums", 32768, torch.float32, IMAGE_AND_VIDEO
+
+    def __init__(self, *arguments):
+        pass
 
     async def generate(self, request):
-        total = sum(int(visual.data.cpu().sum()) for visual in request.visuals)
+        total = sum(int(visual.data.cpu().sum()) for visual in request.mm_items)
         yield Step(0, self.name, logprobs={0: float(total)})
 
     def close(self):
         pass
 
 
-def answers(settings, queries, fault=None, sums_visuals=False):
+def answers(settings, queries, fault=None, **replaced):
     """The server's info, each query's answer or refusal, and the stand-in's events for each."""
 
     async def run():
-        async with in_process(settings) as server:
+        async with in_process(settings, **replaced) as server:
             results, recorded = [], []
             for query in queries:
                 events.recorded.clear()
@@ -103,8 +107,6 @@ def answers(settings, queries, fault=None, sums_visuals=False):
     with ExitStack() as patches:
         if fault:
             patches.enter_context(FAULTS[fault]())
-        if sums_visuals:
-            patches.enter_context(patch.object(assembly, "start_engine", lambda *_: VisualSums()))
         return asyncio.run(run())
 
 
@@ -113,7 +115,7 @@ def answers_on_cpu(settings, queries, **options):
     with (
         patch.object(assembly, "choose_device", lambda: torch.device("cpu")),
         patch.object(assembly, "runs_kernels", lambda device: True),
-        patch.object(encoder, "runs_kernels", lambda device: True),
+        patch.object(batcher, "runs_kernels", lambda device: True),
     ):
         return answers(replace(settings, decoder="pyav"), queries, **options)[1]
 
@@ -124,17 +126,14 @@ def peak_of_tower(settings, queries, share):
     plan = MemoryPlan(Card.current(), model, PlanOptions(), tower=share)
 
     async def run():
-        async with in_process(settings) as server:
+        async with in_process(settings, start_engine=VisualSums) as server:
             gc.collect()
             torch.cuda.reset_peak_memory_stats()
             loaded = torch.cuda.memory_allocated()
             results = await asyncio.gather(*map(server.generate, queries), return_exceptions=True)
             return results, torch.cuda.max_memory_allocated() - loaded
 
-    with (
-        patch.object(loading, "plan_or_refuse", lambda *_: plan),
-        patch.object(assembly, "start_engine", lambda *_: VisualSums()),
-    ):
+    with patch.object(loading, "plan_or_refuse", lambda *_: plan):
         return asyncio.run(run())
 
 
@@ -148,18 +147,15 @@ def allocations_beside_vllm(settings):
             return False
         return True
 
-    def start_engine(name, family, settings, lora, memory):
+    def start_engine(name, model, settings, lora, memory):
         results.extend([succeeds(memory.server), succeeds(memory.server + 2**28)])
         return VisualSums()
 
     results = []
     gc.collect()
-    with (
-        patch.object(assembly, "engine_name", lambda asked: "vllm"),
-        patch.object(assembly, "start_engine", start_engine),
-    ):
+    with patch.object(assembly, "engine_name", lambda asked: "vllm"):
         try:
-            answers(settings, [])
+            answers(settings, [], start_engine=start_engine)
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)
     return results

@@ -37,26 +37,28 @@ async def _timed_stages(setup: Setup, job: Job) -> dict[str, float]:
     from telecine_media.frame_sampling import FrameSampling
     from telecine_media.reader import open_reader
     from telecine_server.device import choose_device
-    from telecine_server.encode.batcher import Encoder, runs_kernels
-    from telecine_server.inputs.planner import Planner
-    from telecine_server.models.family import ModelOptions
-    from telecine_server.models.load import load_family
+    from telecine_server.encode.batcher import TowerBatcher, runs_kernels
+    from telecine_server.inputs.planner import plan_video
+    from telecine_server.models.config import ModelOptions
+    from telecine_server.models.registry import load_adapter
     from telecine_server.timing import Stopwatch
 
     device = choose_device()
-    family = load_family(setup.model, device, ModelOptions(setup.dtype))
-    encoder, stopwatch = Encoder(family), Stopwatch()
+    model = load_adapter(setup.model, device, ModelOptions(setup.dtype))
+    encoder, stopwatch = TowerBatcher(model.tower), Stopwatch()
 
     async with open_reader("auto", runs_kernels(device), device.type == "cuda") as reader:
 
         async def run(file: Path, count: int | None, stopwatch: Stopwatch) -> None:
             index = await reader.index(file)
-            layout, plan = Planner(family, reader).lay_out(index, FrameSampling(count))
-            read = reader.frames(file, index, list(plan.frames.frame_indices), plan.route)
+            layout, plan = plan_video(model, reader, index, FrameSampling(count))
+            read = reader.frames(file, index, plan.frames.frame_indices, plan.decode)
             started = time.perf_counter()
             frames = [frame async for frame in read]
             stopwatch.add("decode", time.perf_counter() - started)
-            await encoder.video(_in_turn(frames), len(frames), index.track, layout, stopwatch)
+            await encoder.encode_video(
+                _in_turn(frames), len(frames), index.track, layout, stopwatch
+            )
 
         await run(job.items[0].file, 2, Stopwatch())  # Warms up.
         for item in job.items:

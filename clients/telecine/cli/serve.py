@@ -8,7 +8,7 @@ import typer
 
 from telecine.cli.common import CacheDir, Decoder, using_server_package
 from telecine.options import cache_folder, named_values
-from telecine.types import DEFAULT_SERVER
+from telecine_server.config import GB, ServerConfig
 
 
 class Engine(StrEnum):
@@ -54,10 +54,12 @@ def serve(
     sampler: Annotated[
         Sampler, typer.Option(help="vllm turns telecine's sampling kernels off.")
     ] = Sampler.auto,
-    listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="For gRPC.")] = DEFAULT_SERVER,
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="For gRPC.")
+    ] = ServerConfig.listen,
     metrics: Annotated[
         str, typer.Option(metavar="HOST:PORT", help="For Prometheus.")
-    ] = "127.0.0.1:9400",
+    ] = ServerConfig.metrics,
     replicas: Annotated[
         int, typer.Option(min=1, max=1024, help="Whole servers, each on its own GPUs. Needs Ray.")
     ] = 1,
@@ -80,7 +82,7 @@ def serve(
     ] = None,
     drain_seconds: Annotated[
         float, typer.Option(min=0, help="For calls to end after SIGTERM.")
-    ] = 10,
+    ] = ServerConfig.drain_seconds,
     cache_dir: CacheDir = None,
     media_root: Annotated[
         list[Path] | None,
@@ -89,7 +91,7 @@ def serve(
     decoder: Decoder = "auto",
     decode_timeout: Annotated[
         float, typer.Option(min=2, metavar="SECONDS", help="Kill a decoder that stalls this long.")
-    ] = 60,
+    ] = ServerConfig.decode_timeout,
     max_model_len: Annotated[
         int | None,
         typer.Option(min=2, help="Most tokens in prompt and answer.", show_default="what fits"),
@@ -107,11 +109,17 @@ def serve(
     image_option: Annotated[list[str] | None, _settings("the model's image processor")] = None,
     speech_model: Annotated[
         str, typer.Option(metavar="MODEL", help="The Whisper for transcripts, loaded on first use.")
-    ] = "openai/whisper-large-v3-turbo",
-    device_cache_gb: Annotated[float, _budget("visual tokens on the model's device")] = 1,
-    host_cache_gb: Annotated[float, _budget("visual tokens in host memory")] = 4,
-    disk_cache_gb: Annotated[float, _budget("visual tokens on disk")] = 20,
-    upload_gb: Annotated[float, _budget("uploaded files")] = 20,
+    ] = ServerConfig.speech_model,
+    device_cache_gb: Annotated[
+        float, _budget("visual tokens on the model's device")
+    ] = ServerConfig.device_cache_bytes // GB,
+    host_cache_gb: Annotated[
+        float, _budget("visual tokens in host memory")
+    ] = ServerConfig.host_cache_bytes // GB,
+    disk_cache_gb: Annotated[
+        float, _budget("visual tokens on disk")
+    ] = ServerConfig.disk_cache_bytes // GB,
+    upload_gb: Annotated[float, _budget("uploaded files")] = ServerConfig.upload_bytes // GB,
 ) -> None:
     """Serve a model over gRPC."""
     named = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
@@ -122,9 +130,8 @@ def serve(
         vllm_options[name.lstrip("-").replace("-", "_")] = value
     with using_server_package():
         from telecine_server import app
-        from telecine_server.config import Settings
 
-        settings = Settings(
+        config = ServerConfig(
             model=model,
             speech_model=speech_model,
             engine=engine.value,
@@ -148,16 +155,14 @@ def serve(
             trust_remote_code=trust_remote_code,
             cache_dir=cache_folder(cache_dir),
             media_roots=media_root or [],
-            device_cache_bytes=round(device_cache_gb * 1e9),
-            host_cache_bytes=round(host_cache_gb * 1e9),
-            disk_cache_bytes=round(disk_cache_gb * 1e9),
-            upload_bytes=round(upload_gb * 1e9),
+            device_cache_bytes=round(device_cache_gb * GB),
+            host_cache_bytes=round(host_cache_gb * GB),
+            disk_cache_bytes=round(disk_cache_gb * GB),
+            upload_bytes=round(upload_gb * GB),
         )
         if replicas > 1 or ray_address:
             from telecine_server.replicas import supervisor
 
-            supervisor.serve(
-                settings, supervisor.ReplicaConfig(replicas, ray_address, replica_port)
-            )
+            supervisor.serve(config, supervisor.ReplicaConfig(replicas, ray_address, replica_port))
         else:
-            app.serve(settings)
+            app.serve(config)

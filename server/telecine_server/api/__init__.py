@@ -1,1 +1,1 @@
-"""The gRPC face of the server."""
+"""The server's interfaces. Only this package and `replicas` use protobuf and HTTP types."""

@@ -15,7 +15,7 @@ import grpc
 
 from telecine_server import metrics
 from telecine_server.api.status import Context
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 from telecine_server.errors import CannotStart
 
 log = logging.getLogger(__name__)
@@ -26,28 +26,30 @@ _HEALTH = "/grpc.health.v1.Health/"
 
 
 @dataclass(frozen=True)
-class Access:
+class AuthConfig:
+    """The server's bearer token and TLS files."""
+
     token: str | None = field(repr=False)
     certificate: Path | None
     key: Path | None
     client_ca: Path | None
 
     @classmethod
-    def of(cls, settings: Settings) -> "Access":
-        certificate, key, client_ca = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+    def load(cls, config: ServerConfig) -> "AuthConfig":
+        certificate, key, client_ca = config.tls_cert, config.tls_key, config.tls_client_ca
         # Taken out of the environment, so that the decoders and the engine never have it.
         token = os.environ.pop(TOKEN_VARIABLE, "").strip() or None
-        if file := settings.token_file:
-            token = file.read_text(encoding="utf-8-sig", errors="replace").strip()
+        if config.token_file:
+            token = config.token_file.read_text(encoding="utf-8-sig", errors="replace").strip()
         if token is not None and not re.fullmatch(f"[!-~]{{{_SHORTEST_TOKEN},}}", token):
             raise CannotStart(
                 f"the token must be {_SHORTEST_TOKEN} or more ASCII characters, with no spaces"
             )
         if bool(certificate) != bool(key) or (client_ca and not key):
             raise CannotStart("TLS needs both --tls-cert and --tls-key")
-        access = cls(token, certificate, key, client_ca)
-        access.tls_context()  # gRPC would say only that it cannot listen.
-        return access
+        auth = cls(token, certificate, key, client_ca)
+        auth.tls_context()  # Checks the files, where gRPC would say only that it cannot listen.
+        return auth
 
     def check_listening(self, option: str, host: str) -> None:
         if is_loopback(host):
@@ -99,18 +101,18 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-class TokenCheck(grpc.aio.ServerInterceptor):
-    """Stands before every call but health's, reflection's and unknown ones included."""
+class TokenInterceptor(grpc.aio.ServerInterceptor):
+    """Checks the token of every call except health checks, even of reflection and unknown calls."""
 
-    def __init__(self, access: Access) -> None:
-        self._access = access
+    def __init__(self, auth: AuthConfig) -> None:
+        self._auth = auth
 
     async def intercept_service(
         self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
     ) -> Any:
         headers: Iterable[tuple[str, str]] = handler_call_details.invocation_metadata or ()
         offered = dict(headers).get("authorization", "")
-        if handler_call_details.method.startswith(_HEALTH) or self._access.accepts(offered):
+        if handler_call_details.method.startswith(_HEALTH) or self._auth.accepts(offered):
             return await continuation(handler_call_details)
 
         async def refuse(requests: object, context: Context) -> None:

@@ -17,8 +17,8 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import MetricsHandler
 
 from telecine_proto import pb, rpc
-from telecine_server import limits
-from telecine_server.api.auth import Access, TokenCheck, is_loopback
+from telecine_server.api.auth import AuthConfig, TokenInterceptor, is_loopback
+from telecine_server.config import ServerConfig
 from telecine_server.errors import CannotStart
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
@@ -43,18 +43,19 @@ class Address(NamedTuple):
 
 
 class GrpcListener:
-    """Takes its port at once, so that a clash shows before the model is loaded."""
+    """The gRPC server. It binds its port at once, so that a clash shows before the model loads."""
 
-    def __init__(self, address: str, access: Access) -> None:
-        host, _ = _split("--listen", address, access)
+    def __init__(self, config: ServerConfig, auth: AuthConfig) -> None:
+        address = config.listen
+        host, _ = _split("--listen", address, auth)
         self._server = grpc.aio.server(
-            interceptors=[TokenCheck(access)] if access.token else [],
+            interceptors=[TokenInterceptor(auth)] if auth.token else [],
             options=_OPTIONS,
-            maximum_concurrent_rpcs=limits.OPEN_CALLS,
+            maximum_concurrent_rpcs=config.scheduler.max_open_calls,
         )
         self._health = health.aio.HealthServicer()
         try:
-            if credentials := access.grpc_credentials():
+            if credentials := auth.grpc_credentials():
                 port = self._server.add_secure_port(address, credentials)
             else:
                 port = self._server.add_insecure_port(address)
@@ -75,27 +76,27 @@ class GrpcListener:
         await self._server.stop(drain_seconds)
 
 
-def metrics_address(host: str, port: int, access: Access) -> Address:
-    return Address(host, port, bool(access.key) and not is_loopback(host))
+def metrics_address(host: str, port: int, auth: AuthConfig) -> Address:
+    return Address(host, port, bool(auth.key) and not is_loopback(host))
 
 
 @contextmanager
 def serve_metrics(
-    address: str, access: Access, targets: Callable[[str], object] | None = None
+    address: str, auth: AuthConfig, targets: Callable[[str], object] | None = None
 ) -> Iterator[Address]:
-    """Beyond loopback it takes the token and TLS, as gRPC does.
+    """Serves /metrics until the block ends. Beyond loopback it has gRPC's token and TLS.
 
-    `targets` gives the page at /targets, from the host name that it was asked for by.
+    `targets` gives the page at /targets, from the host name in the request.
     """
-    host, port = _split("--metrics", address, access)
+    host, port = _split("--metrics", address, auth)
     is_guarded = not is_loopback(host)
-    tls = access.tls_context() if is_guarded else None
+    tls = auth.tls_context() if is_guarded else None
 
     class Page(MetricsHandler):
         timeout = 30
 
         def do_GET(self) -> None:
-            if is_guarded and not access.accepts(self.headers.get("Authorization", "")):
+            if is_guarded and not auth.accepts(self.headers.get("Authorization", "")):
                 self.send_error(HTTPStatus.UNAUTHORIZED)
             elif targets and urlsplit(self.path).path == "/targets":
                 asked = re.sub(r":\d+$", "", self.headers.get("Host", host))
@@ -120,15 +121,15 @@ def serve_metrics(
         server.socket = tls.wrap_socket(server.socket, True, do_handshake_on_connect=False)
     threading.Thread(target=server.serve_forever, args=[0.1], daemon=True).start()
     try:
-        yield metrics_address(host, server.server_port, access)
+        yield metrics_address(host, server.server_port, auth)
     finally:
         server.shutdown()
         server.server_close()
 
 
-def _split(option: str, address: str, access: Access) -> tuple[str, int]:
+def _split(option: str, address: str, auth: AuthConfig) -> tuple[str, int]:
     host, _, port = address.rpartition(":")
     if not (host and port.isdecimal() and int(port) < 2**16):
         raise CannotStart(f"{option} takes HOST:PORT, not {address!r}")
-    access.check_listening(option, host)
+    auth.check_listening(option, host)
     return host, int(port)

@@ -7,8 +7,9 @@ from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import grpc
+from grpc import StatusCode
 
-from telecine_server import metrics
+from telecine_server import errors, metrics
 from telecine_server.errors import UserFacingError
 from telecine_server.scheduler import CALLER
 
@@ -16,42 +17,59 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+_STATUS_CODES = {
+    errors.InvalidRequest: StatusCode.INVALID_ARGUMENT,
+    errors.NotFound: StatusCode.NOT_FOUND,
+    errors.Forbidden: StatusCode.PERMISSION_DENIED,
+    errors.OverLimit: StatusCode.RESOURCE_EXHAUSTED,
+    errors.FileChanged: StatusCode.ABORTED,
+    errors.TimedOut: StatusCode.DEADLINE_EXCEEDED,
+    errors.Unavailable: StatusCode.UNAVAILABLE,
+}
+
+
+def status_code(error: UserFacingError) -> StatusCode:
+    for kind, code in _STATUS_CODES.items():
+        if isinstance(error, kind):
+            return code
+    return StatusCode.INTERNAL
+
 
 @contextmanager
 def counted(method: str) -> Iterator[None]:
-    """Lets out only cancellation and UserFacingError. Any other error is logged, and not shown."""
-    status = "OK"
+    """Counts a call by its status. An error not written for users is logged and replaced."""
+    status = StatusCode.OK
     try:
         yield
     except (asyncio.CancelledError, GeneratorExit):
-        status = "CANCELLED"
+        status = StatusCode.CANCELLED
         raise
     except UserFacingError as error:
-        status = error.code
+        status = status_code(error)
         raise
     except Exception as error:
-        status = UserFacingError.code
+        status = StatusCode.INTERNAL
         log.exception("%s failed", method)
         raise UserFacingError(
             "the server failed on this request; its log has the details"
         ) from error
     finally:
-        metrics.REQUESTS.labels(method, status).inc()
+        metrics.REQUESTS.labels(method, status.name).inc()
 
 
 @asynccontextmanager
 async def call(method: str, context: Context) -> AsyncIterator[None]:
-    """Ends the call with the status of whatever fails inside."""
+    """Ends the call with the status of whatever fails in the block."""
     CALLER.set(context.peer())
     try:
         with counted(method):
             yield
     except UserFacingError as error:
-        await context.abort(grpc.StatusCode[error.code], str(error))
+        await context.abort(status_code(error), str(error))
 
 
 async def send(context: Context, response: object) -> None:
-    """A write fails only if the client has gone, which gRPC may notice later than we do."""
+    """Writes a response. A failed write means that the client has gone, so it cancels the call."""
     try:
         await context.write(response)
     except grpc.aio.BaseError as error:

@@ -17,10 +17,10 @@ from telecine_server import metrics
 from telecine_server.asr.segments import SpeechSegment, dump_segments, load_segments
 from telecine_server.asr.windows import windows
 from telecine_server.errors import CannotStart
-from telecine_server.inputs.media_file import MediaFile
 from telecine_server.models.checkpoint import Checkpoint, digest
 from telecine_server.single_flight import Memo, SingleFlight
 from telecine_server.storage.folder import Folder
+from telecine_server.storage.media_file import MediaFile
 from telecine_server.timing import Stopwatch
 
 if TYPE_CHECKING:
@@ -74,8 +74,10 @@ class Transcripts:
             self._name, lambda: asyncio.to_thread(self._fetch_model)
         )
         key = f"{digest([file.id, model_digest])}.json"
-        async with self._flights.join(key, lambda: self._find_or_make(key, file, weights)) as seat:
-            segments = await seat.result
+        async with self._flights.join(
+            key, lambda: self._find_or_make(key, file, weights)
+        ) as flight:
+            segments = await flight.result
         return Transcript(segments, self._name, model_digest)
 
     def _fetch_model(self) -> tuple[Path, str]:

@@ -1,4 +1,4 @@
-"""Looks through the tiers, and has missing tokens made once however many queries want them."""
+"""The cache of embeddings: its tiers, and one computation for all who want a missing entry."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
@@ -14,6 +14,8 @@ from telecine_server.timing import Stopwatch
 
 MISS = "miss"
 
+Compute = Callable[[], Awaitable[torch.Tensor]]
+
 
 class Entry(NamedTuple):
     tokens: torch.Tensor
@@ -21,42 +23,43 @@ class Entry(NamedTuple):
 
 
 class VisualCache:
+    """Looks through its tiers, fastest first, and copies an entry to the tiers that lacked it."""
+
     def __init__(self, tiers: Sequence[Tier]) -> None:
-        """The fastest tier comes first. New tokens are written to every tier."""
         self._tiers = tiers
         self._flights = SingleFlight[tuple[Entry, asyncio.Task[None] | None]]()
-        self._storing: set[asyncio.Task[None]] = set()
+        self._writes: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def hold(
-        self, key: str, make: Callable[[], Awaitable[torch.Tensor]], stopwatch: Stopwatch
-    ) -> AsyncIterator[Entry]:
-        """The entry, pinned until the block ends. Only the query that has it made sees a miss.
+    async def pin(self, key: str, compute: Compute, stopwatch: Stopwatch) -> AsyncIterator[Entry]:
+        """Keeps the entry from eviction until the block ends, and by then it has been written.
 
-        It is written to the tiers that lack it while the block runs, and is in them by its end.
+        Of several concurrent requests, only the one that runs `compute` reports a miss.
         """
         with ExitStack() as pins:
             for tier in self._tiers:
                 pins.enter_context(tier.budget.pin(key))
                 tier.budget.touch(key)
-            async with self._flights.join(key, lambda: self._fetch(key, make, stopwatch)) as seat:
-                if seat.started_it:
-                    entry, storing = await seat.result
+            shared = self._flights.join(key, lambda: self._fetch(key, compute, stopwatch))
+            async with shared as flight:
+                if flight.is_leader:
+                    entry, write = await flight.result
                 else:
                     with stopwatch.stage("wait"):
-                        entry, storing = await seat.result
+                        entry, write = await flight.result
                     if entry.source == MISS:
                         entry = entry._replace(source=self._tiers[0].name)
                 if entry.source != MISS:
                     metrics.CACHE_HITS.labels(entry.source).inc()
                 yield entry
-                if storing:
+                if write:
                     with stopwatch.stage("cache"):
-                        await asyncio.shield(storing)
+                        await asyncio.shield(write)
 
     async def _fetch(
-        self, key: str, make: Callable[[], Awaitable[torch.Tensor]], stopwatch: Stopwatch
+        self, key: str, compute: Compute, stopwatch: Stopwatch
     ) -> tuple[Entry, asyncio.Task[None] | None]:
+        """Returns the entry, and the task that is writing it to any tiers that lacked it."""
         lacking = []
         with stopwatch.stage("cache"):
             for tier in self._tiers:
@@ -66,14 +69,15 @@ class VisualCache:
                 lacking.append(tier)
         if tokens is None:
             metrics.CACHE_MISSES.inc()
-            tokens, source = await make(), MISS
+            tokens, source = await compute(), MISS
         if not lacking:
             return Entry(tokens, source), None
-        self._storing.add(storing := asyncio.create_task(_store(key, tokens, lacking)))
-        storing.add_done_callback(self._storing.discard)
-        return Entry(tokens, source), storing
+        write = asyncio.create_task(_write(key, tokens, lacking))
+        self._writes.add(write)
+        write.add_done_callback(self._writes.discard)
+        return Entry(tokens, source), write
 
 
-async def _store(key: str, tokens: torch.Tensor, tiers: Sequence[Tier]) -> None:
+async def _write(key: str, tokens: torch.Tensor, tiers: Sequence[Tier]) -> None:
     for tier in tiers:
         await tier.put(key, tokens)

@@ -1,4 +1,4 @@
-"""Makes what is cached of an image or video, a chunk at a time: visual tokens, or plain frames."""
+"""The fast route's encoder, which runs the model's vision tower on chunks of frames."""
 
 import asyncio
 import math
@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from telecine_media.frame import Frame, as_rgb
+from telecine_media.frame import Frame
 from telecine_media.index import Track
 from telecine_server import metrics
-from telecine_server.encode.host_pixels import HostPixels, resized
+from telecine_server.core import MediaKind, MediaLayout, MediaPlan
+from telecine_server.encode.base import VisualEncoder
+from telecine_server.encode.host_pixels import HostPixels
 from telecine_server.errors import OverLimit
-from telecine_server.models.family import Layout
-from telecine_server.models.tower import TowerFamily
+from telecine_server.models.adapter import VisionTower
 from telecine_server.timing import Stopwatch
 
 if TYPE_CHECKING:
@@ -24,12 +25,12 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# Fixed at start-up, so that a video's tokens do not depend on what else is running. A GPU gets up
-# to 30,000 patches at once. A CPU gains nothing from batches, and small ones make cancelling quick.
+# Fixed at start-up, so that a video's embeddings do not depend on what else is running. A GPU gets
+# up to 30,000 patches at once. A CPU gains nothing from batches, and small ones cancel quickly.
 _PIXELS_PER_CHUNK = {"cpu": 2 * 512**2, "cuda": 32 * 512**2}
 _TILE = 512, 512
-_MOST_FRAMES = 32
-_MOST_DECODED_PIXELS = 32 * 1920 * 1080
+_MAX_CHUNK_FRAMES = 32
+_MAX_DECODED_PIXELS = 32 * 1920 * 1080
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -37,6 +38,7 @@ def runs_kernels(device: torch.device) -> bool:
 
 
 def video_pixels(device: torch.device, dtype: torch.dtype) -> "HostPixels | DevicePixels":
+    """Returns what turns decoded frames into the tower's input on this device."""
     if not runs_kernels(device):
         return HostPixels()
     from telecine_server.encode.device_pixels import DevicePixels  # Needs Triton.
@@ -44,139 +46,120 @@ def video_pixels(device: torch.device, dtype: torch.dtype) -> "HostPixels | Devi
     return DevicePixels(device, dtype)
 
 
-class Encoder:
-    """Tokens go straight to host memory, so the device holds one chunk however long the video."""
+class TowerBatcher(VisualEncoder):
+    """Runs a vision tower on one thread, where the chunks of concurrent requests take turns.
 
-    def __init__(self, family: TowerFamily, max_pixels: int | None = None) -> None:
+    Embeddings go straight to host memory, so the device holds one chunk however long the video.
+    """
+
+    def __init__(self, tower: VisionTower, max_pixels: int | None = None) -> None:
         """`max_pixels` is how many the tower may take at once in its share of the GPU's memory."""
-        self._family, self._max_pixels = family, max_pixels or math.inf
+        super().__init__(tower.config)
+        self._tower, self._max_pixels = tower, max_pixels or math.inf
         self._thread = ThreadPoolExecutor(1, "encoder")
-        self._pixels = video_pixels(family.device, family.precision.vision)
+        self._pixels = video_pixels(self._device, self._dtype)
         self.pixels_name = self._pixels.name
+        self.pixel_code_version = tower.pixel_code_version
 
-    def nbytes(self, layout: Layout, frames: int) -> int:
-        return layout.tokens * self._family.token_width * self._family.precision.vision.itemsize
+    def _content_digest(self, kind: MediaKind) -> str:
+        return self._tower.digests[kind]
 
-    async def image(self, image: Frame, layout: Layout, stopwatch: Stopwatch) -> torch.Tensor:
+    def nbytes(self, plan: MediaPlan) -> int:
+        return math.prod(self._output_shape(plan.layout)) * self._dtype.itemsize
+
+    async def encode_image(
+        self, image: Frame, layout: MediaLayout, stopwatch: Stopwatch
+    ) -> torch.Tensor:
         with stopwatch.stage("pixels"):  # On the host, so the tower's thread need not wait for it.
             pixels = await asyncio.to_thread(
-                self._family.image_pixels, torch.as_tensor(image), layout
+                self._tower.image_pixels, torch.as_tensor(image), layout
             )
         size = pixels[0].numel() // 3  # Of a tile, or of a whole image that is not tiled.
         if size > self._max_pixels:
-            fitting = int(layout.tokens * self._max_pixels / size)
+            fitting = int(layout.num_tokens * self._max_pixels / size)
             raise OverLimit(
-                f"the image has {layout.tokens} tokens, and the vision tower's share of this GPU "
-                f"holds {fitting}: shrink the image, or serve with a smaller --image-option size"
+                f"the image has {layout.num_tokens} tokens, and the vision tower's share of this "
+                f"GPU holds {fitting}: shrink the image, or serve with a smaller "
+                "--image-option size"
             )
-        tokens, filled = self._room_for(layout), 0
-        for batch in pixels.split(self._chunk(_TILE)):
-            filled += await self._encode(batch, layout, tokens[filled:], stopwatch)
-        return _whole(tokens, filled)
+        output, filled = torch.empty(self._output_shape(layout), dtype=self._dtype), 0
+        for batch in pixels.split(self._chunk_size(_TILE)):
+            filled += await self._encode_chunk(batch, layout, output[filled:], stopwatch)
+        return _completed(output, filled)
 
-    async def video(
+    async def encode_video(
         self,
         frames: AsyncIterable[Frame],
         count: int,
         track: Track,
-        layout: Layout,
+        layout: MediaLayout,
         stopwatch: Stopwatch,
     ) -> torch.Tensor:
-        steps, device = layout.steps, self._family.device
+        steps = layout.steps
         assert steps
+        chunk: list[Frame] = []
 
         def to_pixels() -> torch.Tensor:
-            moved = [torch.as_tensor(frame).to(device, non_blocking=True) for frame in chunk]
+            moved = [torch.as_tensor(frame).to(self._device, non_blocking=True) for frame in chunk]
             return self._pixels(torch.stack(moved), track, steps)
 
-        size = self._chunk(steps.sizes[-1], _MOST_DECODED_PIXELS // (track.height * track.width))
-        tokens, filled, chunk = self._room_for(layout), 0, list[Frame]()
+        max_frames = _MAX_DECODED_PIXELS // (track.height * track.width)
+        chunk_size = self._chunk_size(steps.sizes[-1], max_frames)
+        output, filled = torch.empty(self._output_shape(layout), dtype=self._dtype), 0
+        remaining = count
         async for frame in frames:
             chunk.append(frame)
-            count -= 1
-            if len(chunk) == size or not count:
+            remaining -= 1
+            if len(chunk) == chunk_size or not remaining:
                 pixels = await self._run("pixels", to_pixels, stopwatch)
                 chunk.clear()
-                filled += await self._encode(pixels, layout, tokens[filled:], stopwatch)
-        return _whole(tokens, filled)
+                filled += await self._encode_chunk(pixels, layout, output[filled:], stopwatch)
+        return _completed(output, filled)
 
-    def _chunk(self, size: tuple[int, int], most: int = _MOST_FRAMES) -> int:
-        """An even number, since some towers take frames in pairs."""
-        pixels = min(_PIXELS_PER_CHUNK[self._family.device.type], self._max_pixels)
-        fitting = int(pixels // (size[0] * size[1]))
-        return max(min(fitting, most, _MOST_FRAMES) // 2, 1) * 2
+    def _output_shape(self, layout: MediaLayout) -> tuple[int, int]:
+        return layout.token_counts[layout.kind], self._tower.embedding_width
 
-    def _room_for(self, layout: Layout) -> torch.Tensor:
-        family = self._family
-        return torch.empty(layout.tokens, family.token_width, dtype=family.precision.vision)
+    def _chunk_size(self, size: tuple[int, int], max_frames: int = _MAX_CHUNK_FRAMES) -> int:
+        """Returns an even number of frames, since some towers take them in pairs."""
+        pixels = min(_PIXELS_PER_CHUNK[self._device.type], self._max_pixels)
+        frames = min(int(pixels // (size[0] * size[1])), max_frames, _MAX_CHUNK_FRAMES)
+        return max(frames // 2, 1) * 2
 
-    async def _encode(
-        self, pixels: torch.Tensor, layout: Layout, room: torch.Tensor, stopwatch: Stopwatch
+    async def _encode_chunk(
+        self, pixels: torch.Tensor, layout: MediaLayout, output: torch.Tensor, stopwatch: Stopwatch
     ) -> int:
+        """Writes the chunk's embeddings at the start of `output`, and returns their number."""
+
         def encode() -> int:
-            made = self._family.encode(pixels.to(self._family.device, room.dtype), layout)
-            room[: len(made)] = made
-            return len(made)
+            embeddings = self._tower.encode(pixels.to(self._device, self._dtype), layout)
+            output[: len(embeddings)] = embeddings
+            return len(embeddings)
 
         return await self._run("encode", encode, stopwatch)
 
     async def _run(self, stage: str, step: Callable[[], T], stopwatch: Stopwatch) -> T:
+        """Runs a step on the tower's thread, and times it apart from the wait for that thread."""
+
         def timed() -> tuple[T, float]:
             started = time.perf_counter()
             with torch.inference_mode():
                 result = step()
-            if self._family.device.type == "cuda":
+            if self._device.type == "cuda":
                 torch.cuda.current_stream().synchronize()
             return result, time.perf_counter() - started
 
-        asked = time.perf_counter()
+        queued = time.perf_counter()
         try:
             result, seconds = await asyncio.get_running_loop().run_in_executor(self._thread, timed)
         except torch.OutOfMemoryError as error:
             raise OverLimit("the GPU ran out of memory while encoding the frames") from error
         stopwatch.add(stage, seconds)
-        stopwatch.add("wait", time.perf_counter() - asked - seconds)
+        stopwatch.add("wait", time.perf_counter() - queued - seconds)
         return result
 
 
-def _whole(tokens: torch.Tensor, filled: int) -> torch.Tensor:
-    if filled != len(tokens):
-        raise RuntimeError(f"planned {len(tokens)} tokens, made {filled}")
+def _completed(output: torch.Tensor, filled: int) -> torch.Tensor:
+    if filled != len(output):
+        raise RuntimeError(f"planned {len(output)} tokens, made {filled}")
     metrics.ENCODES.inc()
-    return tokens
-
-
-class FrameKeeper:
-    """The general route's stand-in for an encoder. It keeps [frames, height, width, 3] of RGB."""
-
-    pixels_name = "frames"
-
-    def nbytes(self, layout: Layout, frames: int) -> int:
-        assert layout.steps
-        return frames * 3 * layout.steps.patch[0] * layout.steps.patch[1]
-
-    async def image(self, image: Frame, layout: Layout, stopwatch: Stopwatch) -> torch.Tensor:
-        return torch.as_tensor(image)[None]
-
-    async def video(
-        self,
-        frames: AsyncIterable[Frame],
-        count: int,
-        track: Track,
-        layout: Layout,
-        stopwatch: Stopwatch,
-    ) -> torch.Tensor:
-        steps = layout.steps
-        assert steps
-        kept = torch.empty(count, *steps.patch, 3, dtype=torch.uint8)
-        places = iter(kept)
-
-        def keep(frame: Frame) -> None:
-            # On the host, since this route has no share of the GPU's memory to convert in.
-            rgb = torch.as_tensor(as_rgb(torch.as_tensor(frame).cpu(), track))
-            next(places).copy_(resized(rgb[None], steps.sizes, steps.resample)[0].permute(1, 2, 0))
-
-        async for frame in frames:
-            with stopwatch.stage("pixels"):
-                await asyncio.to_thread(keep, frame)
-        return kept
+    return output

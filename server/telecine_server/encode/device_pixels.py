@@ -16,7 +16,7 @@ from PIL import Image
 
 from telecine_kernels.pixels import Colour, PixelPlan, pixels, pixels_reference
 from telecine_media.index import Track
-from telecine_server.models.pixel_steps import PixelSteps
+from telecine_server.core import PixelSteps
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +25,8 @@ _FILTER_RADIUS = 4.5  # The widest of any of Pillow's filters.
 
 
 class DevicePixels:
+    """Converts, turns, resizes, scales and cuts frames into patches in one pass."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self.plan = lru_cache(_KEPT_PLANS)(self._plan)
@@ -36,7 +38,7 @@ class DevicePixels:
             self.name, self._run = "torch", pixels_reference
 
     def __call__(self, frames: torch.Tensor, track: Track, steps: PixelSteps) -> torch.Tensor:
-        """From a stack of decoded frames, either stored planes or upright RGB."""
+        """Takes a stack of decoded frames, either stored planes or upright RGB."""
         if frames.ndim == 3:
             colour, turns = Colour.of(track.matrix, track.full_range), track.quarter_turns
         else:
@@ -54,7 +56,7 @@ class DevicePixels:
         return PixelPlan(down, across, turns, colour, affine, steps.patch, self._dtype)
 
     def _check_kernel(self) -> None:
-        """This also compiles both forms of the kernel, before any request needs them."""
+        """Compares the kernel with its reference, which also compiles both of its forms."""
         steps = PixelSteps(
             ((48, 80),), Image.Resampling.LANCZOS, (1 / 255,) * 3, (0,) * 3, (16, 16)
         )
@@ -67,7 +69,7 @@ class DevicePixels:
 
 
 def resize_matrix(lengths: Sequence[int], resample: int, device: torch.device) -> torch.Tensor:
-    """[last, first], for resizing through each of the lengths in turn.
+    """Returns the matrix, [last, first], that resizes through each of the lengths in turn.
 
     Resizing is linear, so resizing the identity gives its matrix. That matrix is banded, so columns
     of the identity that lie a band apart never mix, and can be resized as one.

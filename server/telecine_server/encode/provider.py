@@ -1,106 +1,86 @@
-"""From a plan to its visual tokens: ask the cache, and only then decode and encode."""
+"""Gets a planned file's embeddings: from the cache, and only otherwise by decoding and encoding."""
 
-import os
-from collections.abc import AsyncIterator, Sequence
-from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 
-from telecine_media.reader import IMAGE_DECODER, MediaReader
-from telecine_proto import pb
-from telecine_server import limits
+from telecine_media.reader import MediaReader
 from telecine_server.cache.visual_cache import VisualCache
-from telecine_server.encode.batcher import Encoder, FrameKeeper
-from telecine_server.inputs.planner import Plan
-from telecine_server.models.checkpoint import digest
-from telecine_server.models.family import Family
-from telecine_server.models.vision import VisionFamily
-from telecine_server.scheduler import Admission
+from telecine_server.core import MediaLayout, MediaPlan, MediaReceipt, Modality
+from telecine_server.encode.base import Encoder
+from telecine_server.scheduler import Scheduler
 from telecine_server.timing import Stopwatch
 
 
-class Tokens(NamedTuple):
+class EncoderInput(NamedTuple):
+    """One modality of a planned file, which is one entry in the cache."""
+
+    modality: Modality
     key: str
-    data: torch.Tensor
-    receipt: pb.MediaReceipt
+    nbytes: int
 
 
-class Visuals:
+class Embeddings(NamedTuple):
+    key: str  # Equal keys mean equal data.
+    data: torch.Tensor  # [tokens, width], or on the general route [frames, height, width, 3].
+
+
+class EncodedMedia(NamedTuple):
+    """An image or video as it goes into the prompt."""
+
+    layout: MediaLayout
+    embeddings: Mapping[Modality, Embeddings]
+    receipt: MediaReceipt
+
+
+class EmbeddingProvider:
+    """Puts the cache in front of the decoders and of each modality's encoder."""
+
     def __init__(
         self,
-        family: Family,
-        encoder: Encoder | FrameKeeper,
+        encoders: Mapping[Modality, Encoder],
         reader: MediaReader,
         cache: VisualCache,
-        replicas_on_host: int,
+        scheduler: Scheduler,
     ) -> None:
-        self._family, self._reader, self._cache = family, reader, cache
-        self._maker = encoder
-        self._decoding = Admission(limits.DECODING_AT_ONCE)
-        host_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        self._memory = Admission(round(host_bytes * limits.HELD_SHARE_OF_MEMORY / replicas_on_host))
+        self._encoders, self._reader = encoders, reader
+        self._cache, self._scheduler = cache, scheduler
 
-    def room_for(self, plans: Sequence[Plan]) -> AbstractAsyncContextManager[None]:
-        """Waits until the host has memory for a query's tokens, beside those of other queries."""
-        sizes = {
-            self._key(plan): self._maker.nbytes(
-                plan.layout, len(plan.video.frames.frame_indices) if plan.video else 1
-            )
-            for plan in plans
-        }
-        return self._memory.enter(frozenset(sizes), sum(sizes.values()))
+    def encoder_inputs(self, plan: MediaPlan) -> list[EncoderInput]:
+        inputs = []
+        for modality in plan.layout.token_counts:
+            encoder = self._encoders[modality]
+            inputs.append(EncoderInput(modality, encoder.cache_key(plan), encoder.nbytes(plan)))
+        return inputs
 
     @asynccontextmanager
-    async def hold(self, plan: Plan, stopwatch: Stopwatch) -> AsyncIterator[Tokens]:
-        """The plan's tokens, pinned in the cache until the block ends."""
-        receipt = pb.MediaReceipt(
-            media_id=plan.file.id,
-            plan=plan.video.frames if plan.video else None,
-            visual_tokens=plan.layout.tokens,
-        )
+    async def pin(
+        self, plan: MediaPlan, inputs: Sequence[EncoderInput], stopwatch: Stopwatch
+    ) -> AsyncIterator[EncodedMedia]:
+        """Keeps the file's embeddings in the cache until the block ends."""
+        decoders: dict[Modality, str] = {}
 
-        async def make() -> torch.Tensor:
-            async with stopwatch.waiting_for(self._decoding.turn()):
-                tokens, receipt.decoder = await plan.file.if_unchanged(self._make(plan, stopwatch))
-            return tokens
+        async def encode(modality: Modality) -> torch.Tensor:
+            async with self._scheduler.reserve_decode_slot(stopwatch):
+                encoding = self._encoders[modality].encode(plan, self._reader, stopwatch)
+                data, decoders[modality] = await plan.file.if_unchanged(encoding)
+            return data
 
-        key = self._key(plan)
-        async with self._cache.hold(key, make, stopwatch) as entry:
-            receipt.visual_cache = pb.VisualCache.Value(f"VISUAL_CACHE_{entry.source.upper()}")
-            yield Tokens(key, entry.tokens, receipt)
-
-    def _key(self, plan: Plan) -> str:
-        family, video = self._family, plan.video
-        assert isinstance(family, VisionFamily)
-        return digest(
-            {
-                "media": plan.file.id,
-                "video": video
-                and {
-                    "stream": video.index.track.stream,
-                    "frames": list(video.frames.frame_indices),
-                    "sizes": plan.layout.steps and plan.layout.steps.sizes,
-                    "colour": video.route.colour,
-                    "pixels": self._maker.pixels_name,
-                },
-                "pixel_code": [family.pixel_code_version, family.device.type],
-                "dtype": family.precision.vision,
-                "vision": family.content_digest(plan.layout.kind),
-            }
-        )
-
-    async def _make(self, plan: Plan, stopwatch: Stopwatch) -> tuple[torch.Tensor, str]:
-        """The tokens, and the decoders that ran."""
-        if not plan.video:
-            image, seconds = await self._reader.image(plan.file.path)
-            stopwatch.add("decode", seconds)
-            return await self._maker.image(image, plan.layout, stopwatch), IMAGE_DECODER
-        index, indices = plan.video.index, list(plan.video.frames.frame_indices)
-        read = self._reader.frames(plan.file.path, index, indices, plan.video.route)
-        async with aclosing(aiter(read)) as frames:
-            made = await self._maker.video(
-                frames, len(indices), index.track, plan.layout, stopwatch
+        async with AsyncExitStack() as pins:
+            embeddings, sources = {}, {}
+            for modality, key, _ in inputs:
+                pinned = self._cache.pin(key, partial(encode, modality), stopwatch)
+                data, sources[modality] = await pins.enter_async_context(pinned)
+                embeddings[modality] = Embeddings(key, data)
+            visual = plan.layout.kind
+            receipt = MediaReceipt(
+                media_id=plan.file.id,
+                plan=plan.video.frames if plan.video else None,
+                visual_tokens=plan.layout.token_counts[visual],
+                visual_cache=sources[visual],
+                decoder=decoders.get(visual, ""),
             )
-        stopwatch.add("decode", read.seconds)
-        return made, read.decoder
+            yield EncodedMedia(plan.layout, embeddings, receipt)

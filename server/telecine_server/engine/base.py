@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence, Set
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
@@ -11,38 +11,32 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from telecine_server.models.family import Layout
+from telecine_server.core import MediaLayout, Modality, SamplingParams
+from telecine_server.scheduler import Demand
 from telecine_server.timing import Stopwatch
 
 
 @dataclass(frozen=True)
-class VisualInput:
+class MultiModalItem:
+    """One modality of an image or video in a prompt."""
+
+    modality: Modality
     key: str  # Equal keys mean equal data, which lets an engine share their prefill.
-    layout: Layout
-    # Visual tokens, [tokens, width]. On the general route, frames: [count, height, width, 3].
+    # Embeddings, [tokens, width]. On the general route, frames: [count, height, width, 3].
     data: torch.Tensor
-    positions: NDArray[np.intp]  # Where in the prompt each token goes, ascending.
-
-
-@dataclass(frozen=True)
-class TokenSampling:
-    """The protocol's Query documents these, and vLLM's SamplingParams takes them as they are."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    presence_penalty: float = 0.0
-    repetition_penalty: float = 1.0
-    seed: int | None = None
+    layout: MediaLayout
+    # Where in the prompt each embedding goes, ascending. None on the general route.
+    positions: NDArray[np.intp] | None
 
 
 @dataclass(frozen=True)
 class EngineRequest:
+    """A finished prompt, and what to generate or score after it."""
+
     token_ids: list[int]
-    visuals: Sequence[VisualInput]
+    mm_items: Sequence[MultiModalItem]
     max_tokens: int
-    sampling: TokenSampling = TokenSampling()
+    sampling: SamplingParams = field(default_factory=SamplingParams)
     # Each step reports its token's log-probability and at least this many likeliest tokens'.
     logprobs: int | None = None
     # Tokens whose log-probabilities each step reports.
@@ -50,16 +44,20 @@ class EngineRequest:
     # Whether to pick among the scored tokens alone. Their log-probabilities are then right only up
     # to a shared constant, so an engine need not compute the rest of the vocabulary.
     only_scored: bool = False
-    # Whether no one is waiting for each step, so that after the first they may come in bursts.
+    # Whether the steps after the first may come in bursts, because no one waits for each of them.
     in_bursts: bool = False
-    # Set by `Engine.prepared`: the visuals in the engine's own form, and how much of the prompt was
-    # cached before any prefill that it did.
-    items: Sequence[Any] = ()
+
+    # Set by `Engine.prepare`: the items in the engine's own form, and the room that it needs.
+    engine_items: Sequence[Any] = ()
+    kv_demand: Demand = field(default_factory=Demand.one_slot)
+    # Set by `Engine.share_prefix`: the prompt tokens that were cached before its own prefill.
     cached_before: float = math.inf
 
 
 @dataclass(frozen=True)
 class Step:
+    """One generated token."""
+
     token_id: int
     sampler: str
     cached_prompt_tokens: int = 0
@@ -68,27 +66,46 @@ class Step:
 
 
 class Engine(ABC):
+    """Runs the language model. The pipeline calls `prepare`, `share_prefix` and `generate`."""
+
     name: ClassVar[str]
     max_model_len: int
+    # These may differ from the model's own, where the engine cannot run it as it is.
+    dtype: torch.dtype
+    modalities: Set[str]
+    # In the units of `EngineRequest.kv_demand`. By default, one request runs at a time.
+    kv_cache_capacity: int = 1
+
+    async def prepare(self, request: EngineRequest, stopwatch: Stopwatch) -> EngineRequest:
+        """Hands over the embeddings. The engine can read them while the result is referenced."""
+        return request
 
     @asynccontextmanager
-    async def prepared(
+    async def share_prefix(
         self, request: EngineRequest, stopwatch: Stopwatch
     ) -> AsyncIterator[EngineRequest]:
-        """Waits for room. Within the block, the request and its variations can be generated."""
+        """Does any work that is needed for a video's questions to share its prefill."""
         yield request
 
     @abstractmethod
     def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        """Closing the generator frees the request's work."""
+        """Yields the answer's tokens. Closing the generator frees the request's work."""
 
     async def warm_up(self) -> None:
-        """Pay for lazy imports and compilation now, and not in the first user's request."""
+        """Pays for lazy imports and compilation now, and not in the first user's request."""
         request = EngineRequest([0] * min(8, self.max_model_len - 1), (), max_tokens=1)
+        every_option = SamplingParams(
+            temperature=0.7,
+            top_k=20,
+            top_p=0.8,
+            min_p=0.1,
+            presence_penalty=1.5,
+            repetition_penalty=1.1,
+        )
         for each in (
             replace(request, scored_tokens=[0, 1], only_scored=True),
             replace(request, scored_tokens=[0, 1]),
-            replace(request, sampling=TokenSampling(0.7, 20, 0.8, 0.1, 1.5, 1.1), logprobs=1),
+            replace(request, sampling=every_option, logprobs=1),
         ):
             async for _ in self.generate(each):
                 pass

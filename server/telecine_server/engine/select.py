@@ -5,13 +5,12 @@ from importlib.util import find_spec
 
 import torch
 
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 from telecine_server.device import has_c_compiler, why_no_gpu
 from telecine_server.engine.base import Engine
 from telecine_server.errors import CannotStart, first_line
 from telecine_server.memory.plan import MemoryPlan
-from telecine_server.models.family import Family
-from telecine_server.models.general import General
+from telecine_server.models.adapter import ModelAdapter
 from telecine_server.models.lora import Lora
 
 
@@ -25,7 +24,7 @@ def engine_name(asked: str) -> str:
 
 
 def vllm_obstacle(device: torch.device) -> str | None:
-    """Why the installed vLLM would crash on this host, if it would."""
+    """Returns why the installed vLLM would crash on this host, if it would."""
     if device.type == "cuda":
         return None if has_c_compiler() else "vLLM's Triton kernels need a C compiler: install gcc"
     # The official wheel's version has no label, or that of its CUDA.
@@ -35,39 +34,50 @@ def vllm_obstacle(device: torch.device) -> str | None:
     return None
 
 
-def check_max_model_len(context: int | None, settings: Settings) -> None:
-    asked = settings.max_model_len
+def check_max_model_len(context: int | None, config: ServerConfig) -> None:
+    asked = config.max_model_len
     # With hf_overrides the context may have been stretched, and vLLM checks the length itself.
-    if asked and context and asked > context and "hf_overrides" not in settings.vllm_options:
+    if asked and context and asked > context and "hf_overrides" not in config.vllm_options:
         raise CannotStart(f"--max-model-len {asked} is over the model's {context}")
 
 
 def start_engine(
-    name: str, family: Family, settings: Settings, lora: Lora | None, memory: MemoryPlan | None
+    name: str,
+    model: ModelAdapter,
+    config: ServerConfig,
+    lora: Lora | None,
+    memory: MemoryPlan | None,
 ) -> Engine:
     if name == "vllm":
         from telecine_server.engine.vllm.environment import prepare_environment
 
-        prepare_environment(family.device)
+        prepare_environment(model.config.device)
         from telecine_server.engine.vllm.engine import VllmEngine
 
-        return VllmEngine(family, settings, lora, memory)
+        return VllmEngine(model, config, lora, memory)
 
-    for needs_vllm, what in [
-        (isinstance(family, General), f"a {family.checkpoint.model_type} model"),
-        (hasattr(family.config, "quantization_config"), "a quantised checkpoint"),
-        (lora, "--lora"),
-        (settings.vllm_options, f"the option {next(iter(settings.vllm_options), '')}"),
-    ]:
-        if needs_vllm:
-            raise CannotStart(f"{what} needs the vllm engine, from telecine's vllm extra")
-    if not (max_model_len := settings.max_model_len or family.context_length):
+    if feature := _feature_that_needs_vllm(model, config):
+        raise CannotStart(f"{feature} needs the vllm engine, from telecine's vllm extra")
+    max_model_len = config.max_model_len or model.config.context_length
+    if not max_model_len:
         raise CannotStart("the model does not state its context length: give --max-model-len")
     from telecine_server.engine.reference import TransformersEngine
 
     try:
-        return TransformersEngine(family, max_model_len)
+        return TransformersEngine(model, max_model_len)
     except (OSError, ValueError, RuntimeError) as error:
         raise CannotStart(
-            f"transformers cannot serve {settings.model}: {first_line(error)}"
+            f"transformers cannot serve {config.model}: {first_line(error)}"
         ) from error
+
+
+def _feature_that_needs_vllm(model: ModelAdapter, config: ServerConfig) -> str | None:
+    if model.passes_frames:
+        return f"a {model.config.checkpoint.model_type} model"
+    if model.config.is_quantized:
+        return "a quantised checkpoint"
+    if config.lora:
+        return "--lora"
+    if config.vllm_options:
+        return f"the option {next(iter(config.vllm_options))}"
+    return None

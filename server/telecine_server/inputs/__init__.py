@@ -1,1 +1,1 @@
-"""Files that the server can read, named by the hash of their bytes."""
+"""Turns a request into a plan and a prompt, from its text and its files' metadata."""

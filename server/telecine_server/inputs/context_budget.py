@@ -1,54 +1,115 @@
-"""Finds the frame count or pixel budget with which a video would fit the model's context."""
+"""Lays a video out within the model's context, and finds the settings with which one would fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from telecine_media.frame_sampling import FrameSampling
-from telecine_proto import pb
-from telecine_server.errors import UserFacingError
-from telecine_server.models.family import Family
+from telecine_media.index import FrameIndex
+from telecine_media.limits import MAX_FRAMES
+from telecine_server.core import MediaLayout, VideoPlan
+from telecine_server.errors import InvalidRequest, OverLimit, UserFacingError
+from telecine_server.models.adapter import ModelAdapter
+from telecine_server.models.config import ModelConfig
 
-Length = Callable[[FrameSampling], int]  # A video's tokens under that sampling.
-
-_TEXT_TOKENS = 1024  # For a question and its answer.
+_TEXT_TOKENS = 1024  # Kept for a question and its answer.
 
 
-def room_for_video(family: Family) -> int | None:
-    """From the checkpoint's own context, so that it is the same on every card."""
-    if not (context := family.context_length):
+def lay_out_video(
+    model: ModelAdapter, index: FrameIndex, sampling: FrameSampling
+) -> tuple[list[int], MediaLayout]:
+    """Returns the frames and their layout. Only frames that no one chose are thinned to fit."""
+    is_chosen = sampling.frame_count or sampling.fps or sampling.times or model.config.options.video
+    budget = None if is_chosen else _video_budget(model.config)
+    if not budget:
+        return _lay_out_exactly(model, index, sampling)
+    try:
+        indices, layout = _lay_out_exactly(model, index, sampling)
+        if model.template.count_tokens(layout) <= budget:
+            return indices, layout
+        too_many = len(indices)
+    except (InvalidRequest, OverLimit):
+        # Some models' rules have no upper limit. Any other refusal is raised again below.
+        with processor_errors():
+            too_many = min(len(model.planner.pick_frames(index)), MAX_FRAMES + 1)
+    count = _most_frames(model, index, sampling, budget, too_many)
+    return _lay_out_exactly(model, index, replace(sampling, frame_count=count or None))
+
+
+def settings_that_fit(model: ModelAdapter, video: VideoPlan, budget: int) -> list[str]:
+    """Returns advice on the frame count and pixel limit that bring the video within the budget."""
+    index, sampling, frames = video.index, video.sampling, video.frames
+    advice = []
+    count = _most_frames(model, index, sampling, budget, len(frames.frame_indices))
+    if count:
+        advice.append(f"{count} frames")
+
+    def fits(side: int) -> bool:
+        return _length(model, index, replace(sampling, max_pixels=side**2)) <= budget
+
+    side = _largest(fits, int((frames.height * frames.width) ** 0.5))
+    if side:
+        advice.append(f"max_pixels {side**2}")
+    return advice
+
+
+@contextmanager
+def processor_errors() -> Iterator[None]:
+    """Turns a refusal by the model's Hugging Face processor into the user's error."""
+    try:
+        yield
+    except ValueError as error:
+        raise InvalidRequest(f"the model's processor refuses it: {error}") from error
+
+
+def _video_budget(config: ModelConfig) -> int | None:
+    """Follows from the checkpoint's own context, so that it is the same on every card."""
+    context = config.context_length
+    if not context:
         return None
     # vLLM lengthens the context by these kinds of scaling, as for LLaVA-NeXT-Video.
-    rope = getattr(family.config.get_text_config(), "rope_parameters", None) or {}
+    rope = getattr(config.hf_config.get_text_config(), "rope_parameters", None) or {}
     if rope.get("rope_type") in ("linear", "dynamic"):
         context = int(context * rope["factor"])
     return context - min(_TEXT_TOKENS, context // 4)
 
 
-def frames_that_fit(sampling: FrameSampling, length: Length, room: int, too_many: int) -> int:
-    """The most frames, or 0 if not even one fits."""
-    counted = replace(sampling, fps=None, times=())
-    return _largest(lambda n: length(replace(counted, frame_count=n)) <= room, too_many)
+def _lay_out_exactly(
+    model: ModelAdapter, index: FrameIndex, sampling: FrameSampling
+) -> tuple[list[int], MediaLayout]:
+    with processor_errors():
+        indices = sampling.pick(index, model.planner.pick_frames)
+        return indices, model.planner.video_layout(index, indices, sampling.size(index.track))
 
 
-def what_would_fit(
-    sampling: FrameSampling, frames: pb.FramePlan, length: Length, room: int
-) -> list[str]:
-    advice = []
-    if count := frames_that_fit(sampling, length, room, len(frames.timestamps)):
-        advice.append(f"{count} frames")
-    side = int((frames.height * frames.width) ** 0.5)
-    if side := _largest(lambda n: length(replace(sampling, max_pixels=n**2)) <= room, side):
-        advice.append(f"max_pixels {side**2}")
-    return advice
+def _length(model: ModelAdapter, index: FrameIndex, sampling: FrameSampling) -> int:
+    _, layout = lay_out_video(model, index, sampling)
+    return model.template.count_tokens(layout)
+
+
+def _most_frames(
+    model: ModelAdapter, index: FrameIndex, sampling: FrameSampling, budget: int, too_many: int
+) -> int:
+    """Returns the most evenly spread frames that fit, or 0 if not even one does."""
+
+    def fits(count: int) -> bool:
+        counted = replace(sampling, frame_count=count, fps=None, times=())
+        return _length(model, index, counted) <= budget
+
+    return _largest(fits, too_many)
 
 
 def _largest(fits: Callable[[int], bool], limit: int) -> int:
-    """Below the limit, or 0. The result always fits, even if a smaller number does not."""
+    """Bisects below the limit. The result is 0, or fits even if a smaller number does not."""
     low, high = 0, limit
     while high - low > 1:
         middle = (low + high) // 2
         try:
-            low, high = (middle, high) if fits(middle) else (low, middle)
+            does_fit = fits(middle)
         except UserFacingError:
+            does_fit = False
+        if does_fit:
+            low = middle
+        else:
             high = middle
     return low

@@ -1,121 +1,207 @@
-"""Turns messages into the processor's token ids, except that users' text is only ever text."""
+"""Turns messages into the token ids that the model's processor would give.
 
+The one difference is that users' text is only ever text. A prompt is made in two steps: a draft
+from the planned layouts, whose length is an upper bound, and the prompt itself after encoding.
+"""
+
+import asyncio
 import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from jinja2 import TemplateError
 from numpy.typing import NDArray
 
+from telecine_server.config import DEFAULT_MAX_TOKENS, THINKING_MAX_TOKENS
+from telecine_server.core import THINKING_OPTION, MediaLayout, Modality, Request
 from telecine_server.errors import InvalidRequest
-from telecine_server.inputs.tokenizer import THINKING_TAGS, GuardedTokenizer, any_of
-from telecine_server.models.family import Family, Layout
+from telecine_server.inputs.tokenizer import (
+    THINKING_TAGS,
+    GuardedTokenizer,
+    any_of,
+    ends_after_thinking,
+    ends_in_thinking,
+)
+from telecine_server.models.adapter import ChatTemplate
 
-THINKING = "enable_thinking"
+EmbedPositions: TypeAlias = Mapping[Modality, NDArray[np.intp]]
 
 
-@dataclass(frozen=True)
-class Turn:
-    role: str
-    parts: list[str | Layout]
+class PlaceholderSpan(NamedTuple):
+    """A layout's tokens from its first embedding through its last, which no other text changes."""
+
+    collapsed_text: str  # The layout's text, with one marker token in place of the span.
+    token_ids: list[int]
+    embed_positions: EmbedPositions  # Within the span.
 
 
 @dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]
-    # For each image and video, where its visual tokens go. Empty where vLLM expands the prompt.
-    visual_positions: list[NDArray[np.intp]]
-    length: int  # With what vLLM is expected to add.
+    # Where each image's or video's embeddings go. They are empty where vLLM expands the prompt.
+    embed_positions: list[EmbedPositions]
 
 
-class _Stretch(NamedTuple):
-    """From a layout's first visual token through its last, which no text around it can change."""
+@dataclass(frozen=True)
+class PromptDraft:
+    """A tokenised conversation in which each image or video is still one marker token."""
 
-    stand_in: str  # The layout's text, with one visual token in place of the stretch.
+    request: Request
+    layouts: Sequence[MediaLayout]
     token_ids: list[int]
-    positions: NDArray[np.intp]
+    length: int  # With every layout expanded, by telecine or by vLLM.
 
 
 class PromptBuilder:
-    def __init__(self, family: Family) -> None:
-        self._family = family
-        placeholders, template = family.placeholders.values(), str(family.processor.chat_template)
-        self._guarded = GuardedTokenizer(family.tokenizer.backend_tokenizer, placeholders, template)
+    """Applies one model's chat template and tokenizer."""
+
+    def __init__(self, template: ChatTemplate) -> None:
+        self._template = template
+        processor, placeholders = template.processor, template.placeholders.values()
+        source = str(processor.chat_template)
+        self._guarded = GuardedTokenizer(template.tokenizer.backend_tokenizer, placeholders, source)
         self.tokenizer, self.encode = self._guarded.tokenizer, self._guarded.encode
         self._placeholders = any_of(placeholders)
-        self._stretches = WeakKeyDictionary[Layout, _Stretch]()  # Once for a video's questions.
+        self._marker_ids = set(template.embed_token_ids.values())
+        # A video's questions share its layout, and so its span.
+        self._spans = WeakKeyDictionary[MediaLayout, PlaceholderSpan]()
         # A name that transformers itself reads could make it fetch media or run another template.
-        renderers = family.processor.apply_chat_template, family.tokenizer.apply_chat_template
-        taken = {name for each in renderers for name in inspect.signature(each).parameters}
-        taken |= {"messages", "conversations", *family.tokenizer.special_tokens_map}
-        self.variables = set(re.findall(r"\w+", template)) - taken
-        self.can_think = THINKING in self.variables or any(tag in template for tag in THINKING_TAGS)
+        renderers = processor.apply_chat_template, template.tokenizer.apply_chat_template
+        reserved = {name for each in renderers for name in inspect.signature(each).parameters}
+        reserved |= {"messages", "conversations", *template.tokenizer.special_tokens_map}
+        self.variables = set(re.findall(r"\w+", source)) - reserved
+        has_thinking_tags = any(tag in source for tag in THINKING_TAGS)
+        self._can_think = THINKING_OPTION in self.variables or has_thinking_tags
 
-    def build(self, turns: Sequence[Turn], variables: Mapping[str, Any] | None = None) -> Prompt:
-        layouts = [part for turn in turns for part in turn.parts if isinstance(part, Layout)]
-        text = self._render(turns, variables or {})
-        if not self._family.placeholders:
-            token_ids = self._guarded.encode_prompt(text)
-            length = len(token_ids) + sum(max(layout.tokens - 1, 0) for layout in layouts)
-            return Prompt(token_ids, [np.empty(0, np.intp) for _ in layouts], length)
+    def draft(self, request: Request, layouts: Sequence[MediaLayout]) -> PromptDraft:
+        """Renders and tokenises the request, given a layout for each of its images and videos."""
+        text = self._render(request, layouts)
+        if self._template.placeholders:
+            expected = [self._template.placeholders[layout.kind] for layout in layouts]
+            if self._placeholders.findall(text) != expected:
+                raise InvalidRequest(
+                    "the model's chat template leaves out or moves an image or video"
+                )
+            spans = [self._span(layout) for layout in layouts]
+            collapsed = (span.collapsed_text for span in spans)
+            text = self._placeholders.sub(lambda _: next(collapsed), text)
+            sizes = [len(span.token_ids) for span in spans]
+        else:
+            sizes = [layout.num_tokens for layout in layouts]
+        token_ids = self._guarded.encode_prompt(text)
+        length = len(token_ids) + sum(max(size - 1, 0) for size in sizes)
+        return PromptDraft(request, layouts, token_ids, length)
 
-        expected = [self._family.placeholders[layout.kind] for layout in layouts]
-        if self._placeholders.findall(text) != expected:
-            raise InvalidRequest("the model's chat template leaves out or moves an image or video")
-        stretches = [self._stretch(layout) for layout in layouts]
-        stand_ins = (stretch.stand_in for stretch in stretches)
-        short = self._guarded.encode_prompt(self._placeholders.sub(lambda _: next(stand_ins), text))
-        marks = [n for n, token in enumerate(short) if token in self._family.visual_token_ids]
-        token_ids, positions, done = list[int](), [], 0
-        # A blank layout, which measures the rest of a prompt, has no mark.
-        for mark, stretch in zip(marks, (s for s in stretches if s.token_ids), strict=True):
-            token_ids += short[done:mark]
-            positions.append(stretch.positions + len(token_ids))
-            token_ids += stretch.token_ids
-            done = mark + 1
-        token_ids += short[done:]
-        return Prompt(token_ids, positions, len(token_ids))
+    async def finish(self, draft: PromptDraft, layouts: Sequence[MediaLayout]) -> Prompt:
+        """Returns the prompt for the layouts as encoded, which may be shorter than planned."""
+        if list(layouts) != list(draft.layouts):
+            bound = draft.length
+            draft = await asyncio.to_thread(self.draft, draft.request, layouts)
+            if draft.length > bound:
+                raise RuntimeError(f"planned at most {bound} prompt tokens, made {draft.length}")
+        return self.expand(draft)
 
-    def _stretch(self, layout: Layout) -> _Stretch:
-        if not layout.tokens:
-            return _Stretch(layout.text, [], np.empty(0, np.intp))
-        if (stretch := self._stretches.get(layout)) is None:
-            text, visual = layout.text, self._family.visual_token_ids
-            names = filter(None, map(self.tokenizer.id_to_token, visual))
-            (name,) = {name for name in names if name in text}
-            first, last = text.find(name), text.rfind(name)
-            token_ids = self._guarded.encode_prompt(text[first:last] + name)
-            positions = np.flatnonzero(np.isin(token_ids, visual))
-            if len(positions) != layout.tokens:
-                raise RuntimeError(f"it has {len(positions)} visual tokens, not {layout.tokens}")
-            stretch = _Stretch(text[:first] + text[last:], token_ids, positions)
-            self._stretches[layout] = stretch
-        return stretch
+    def expand(self, draft: PromptDraft) -> Prompt:
+        """Replaces each marker with its layout's span."""
+        if not self._template.placeholders or not draft.layouts:
+            return Prompt(draft.token_ids, [{} for _ in draft.layouts])
+        markers = [n for n, token in enumerate(draft.token_ids) if token in self._marker_ids]
+        token_ids: list[int] = []
+        embed_positions: list[EmbedPositions] = []
+        copied = 0
+        for marker, layout in zip(markers, draft.layouts, strict=True):
+            span = self._span(layout)
+            token_ids += draft.token_ids[copied:marker]
+            offset = len(token_ids)
+            embed_positions.append({name: at + offset for name, at in span.embed_positions.items()})
+            token_ids += span.token_ids
+            copied = marker + 1
+        token_ids += draft.token_ids[copied:]
+        return Prompt(token_ids, embed_positions)
 
-    def _render(self, turns: Sequence[Turn], variables: Mapping[str, Any]) -> str:
-        if unknown := variables.keys() - self.variables:
-            raise InvalidRequest(f"the model's chat template has no option {min(unknown)[:80]!r}")
-        hide = self._guarded.hide
-        conversation = [
-            {"role": turn.role, "content": [c for part in turn.parts for c in self._content(part)]}
-            for turn in turns
-        ]
-        hidden = {
-            k: hide(value) if isinstance(value, str) else value for k, value in variables.items()
-        }
+    def check_thinking(self, draft: PromptDraft) -> None:
+        """Refuses a request whose `thinking` the chat template cannot honour."""
+        is_thinking = ends_in_thinking(self.tokenizer, draft.token_ids)
+        if is_thinking and _thinking(draft.request) is False:
+            raise InvalidRequest(
+                "this model always thinks first, so it takes no choices, and thinking cannot be off"
+            )
+        if draft.request.thinking and not is_thinking and THINKING_OPTION not in self.variables:
+            raise InvalidRequest("thinking is on, and this model's chat template has no such mode")
+
+    def max_tokens(self, draft: PromptDraft) -> int:
+        """Returns the request's limit, or a default that leaves room for any thinking."""
+        if draft.request.max_tokens:
+            return draft.request.max_tokens
+        # Some models open the thinking block themselves, so the prompt need not end in one.
+        may_think = (
+            self._can_think
+            and _thinking(draft.request) is not False
+            and not ends_after_thinking(self.tokenizer, draft.token_ids)
+        )
+        return THINKING_MAX_TOKENS if may_think else DEFAULT_MAX_TOKENS
+
+    def _span(self, layout: MediaLayout) -> PlaceholderSpan:
+        if not layout.num_tokens:  # A blank layout serves to measure the rest of a prompt.
+            return PlaceholderSpan(layout.text, [], {})
+        if layout not in self._spans:
+            self._spans[layout] = self._tokenize_span(layout)
+        return self._spans[layout]
+
+    def _tokenize_span(self, layout: MediaLayout) -> PlaceholderSpan:
+        embed_ids = {name: self._template.embed_token_ids[name] for name in layout.token_counts}
+        names: list[str] = self._template.tokenizer.convert_ids_to_tokens([*embed_ids.values()])
+        text = layout.text
+        start = min(text.index(name) for name in names)
+        end = max(text.rindex(name) + len(name) for name in names)
+        token_ids = self._guarded.encode_prompt(text[start:end])
+        array = np.array(token_ids)
+        positions = {name: np.flatnonzero(array == each) for name, each in embed_ids.items()}
+        for name, count in layout.token_counts.items():
+            if len(positions[name]) != count:
+                raise RuntimeError(f"it has {len(positions[name])} {name} tokens, not {count}")
+        return PlaceholderSpan(text[:start] + names[0] + text[end:], token_ids, positions)
+
+    def _render(self, request: Request, layouts: Sequence[MediaLayout]) -> str:
+        variables, remaining = self._template_variables(request), iter(layouts)
+        conversation = []
+        for message in request.messages:
+            content = []
+            for part in message.parts:
+                if isinstance(part, str):
+                    content.append({"type": "text", "text": self._guarded.escape(part)})
+                elif (layout := next(remaining)).as_images:
+                    content += [{"type": "image"}] * layout.as_images
+                else:
+                    content.append({"type": layout.kind})
+            conversation.append({"role": message.role, "content": content})
         try:
-            return self._family.render(conversation, hidden)
+            return self._template.render(conversation, variables)
         except (TemplateError, TypeError) as error:
             reason = str(error).encode(errors="replace").decode()[:200]
             raise InvalidRequest(
                 f"the model's chat template refuses the query: {reason}"
             ) from error
 
-    def _content(self, part: str | Layout) -> list[dict[str, str]]:
-        if isinstance(part, str):
-            return [{"type": "text", "text": self._guarded.hide(part)}]
-        return [{"type": "image"}] * part.as_images or [{"type": part.kind}]
+    def _template_variables(self, request: Request) -> dict[str, Any]:
+        if unknown := request.template_options.keys() - self.variables:
+            raise InvalidRequest(f"the model's chat template has no option {min(unknown)[:80]!r}")
+        variables = {
+            name: self._guarded.escape(value) if isinstance(value, str) else value
+            for name, value in request.template_options.items()
+        }
+        thinking = _thinking(request)
+        if thinking is not None and THINKING_OPTION in self.variables:
+            variables[THINKING_OPTION] = thinking
+        return variables
+
+
+def _thinking(request: Request) -> bool | None:
+    """A choice is read from the first token, so with choices an unset `thinking` means off."""
+    if request.thinking is None and request.choices:
+        return False
+    return request.thinking

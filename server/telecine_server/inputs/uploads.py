@@ -8,30 +8,35 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
-from telecine_proto import pb
-from telecine_server import limits, metrics
+from telecine_server import metrics
+from telecine_server.config import UPLOAD_STALL_TIMEOUT_S
+from telecine_server.core import UploadChunk
 from telecine_server.errors import InvalidRequest, OverLimit, TimedOut, UserFacingError
-from telecine_server.inputs.media_file import MediaFile, hash_file
 from telecine_server.single_flight import Memo
 from telecine_server.storage.folder import Folder
+from telecine_server.storage.media_file import MediaFile, hash_file
 
-Chunks = AsyncIterator[pb.UploadMediaRequest]
-
-_REMEMBERED = 100_000
+_KEPT_HASHES = 100_000
 
 
 class Uploads:
+    """The folder of uploaded files, within its byte budget."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self.pin = folder.budget.pin
-        self._hashes = Memo[str](_REMEMBERED)  # By name and inode.
+        self.stored_among = folder.among
+        self._hashes = Memo[str](_KEPT_HASHES)  # By name and inode.
 
     def check_size(self, size: int) -> None:
-        if size > (limit := self._folder.budget.limit):
+        limit = self._folder.budget.limit
+        if size > limit:
             raise OverLimit(f"the file's {size} bytes are over the upload budget of {limit}")
 
     async def find(self, media_id: str) -> MediaFile | None:
-        if not (path := self._folder.find(media_id)):
+        """Returns the stored file. One whose bytes do not match its name is removed."""
+        path = self._folder.find(media_id)
+        if not path:
             return None
         with suppress(OSError), self.pin(media_id):
             version = media_id, path.stat().st_ino
@@ -42,10 +47,12 @@ class Uploads:
         self._folder.remove(media_id)
         return None
 
-    async def receive(self, chunks: Chunks) -> str:
-        first = await _next(chunks)
-        if not first or not (size := first.size):
+    async def receive(self, chunks: AsyncIterator[UploadChunk]) -> str:
+        """Stores a file, and returns its id."""
+        first = await _next_chunk(chunks)
+        if not first or not first.file_size:
             raise InvalidRequest("the file is empty, or the first message does not give its size")
+        size = first.file_size
         self.check_size(size)
         try:
             with self._folder.draft() as draft, self._folder.room_for(draft, size) as fits:
@@ -55,10 +62,7 @@ class Uploads:
                 self._hashes.put((media_id, draft.stat().st_ino), media_id)
                 self._folder.publish(draft, media_id)
         except (OSError, OverLimit) as error:
-            # gRPC's Python client loses a status that arrives while it is writing.
-            with suppress(UserFacingError):
-                while (request := await _next(chunks)) and (size := size - len(request.chunk)) > 0:
-                    pass
+            await _discard(chunks, size)
             if isinstance(error, OSError):
                 raise OverLimit(f"the server cannot store the upload: {error.strerror}") from error
             raise
@@ -66,31 +70,41 @@ class Uploads:
         return media_id
 
 
-async def _next(chunks: Chunks) -> pb.UploadMediaRequest | None:
+async def _next_chunk(chunks: AsyncIterator[UploadChunk]) -> UploadChunk | None:
     try:
-        async with asyncio.timeout(limits.UPLOAD_SILENCE_SECONDS):
+        async with asyncio.timeout(UPLOAD_STALL_TIMEOUT_S):
             return await anext(chunks, None)
     except TimeoutError:
         raise TimedOut("the upload stalled, and was dropped") from None
 
 
-async def _write(path: Path, first: pb.UploadMediaRequest, rest: Chunks) -> str:
-    hasher, received = blake3(), 0
-    request: pb.UploadMediaRequest | None = first
+async def _discard(chunks: AsyncIterator[UploadChunk], max_bytes: int) -> None:
+    """Reads the rest, since a client may lose an error that arrives while it is still writing."""
+    with suppress(UserFacingError):
+        while max_bytes > 0 and (chunk := await _next_chunk(chunks)):
+            max_bytes -= len(chunk.data)
 
-    def append(file: BinaryIO, chunk: bytes) -> None:
-        file.write(chunk)
-        hasher.update(chunk)
+
+async def _write(path: Path, first: UploadChunk, rest: AsyncIterator[UploadChunk]) -> str:
+    """Writes and hashes each chunk while the next arrives, and returns the hash."""
+    hasher, received = blake3(), 0
+    chunk: UploadChunk | None = first
+
+    def append(file: BinaryIO, data: bytes) -> None:
+        file.write(data)
+        hasher.update(data)
 
     with path.open("wb") as file:
-        # Each reading of the field copies it.
-        while request and (received := received + len(chunk := request.chunk)) <= first.size:
-            writing = asyncio.get_running_loop().run_in_executor(None, append, file, chunk)
+        while chunk:
+            received += len(chunk.data)
+            if received > first.file_size:
+                break
+            writing = asyncio.get_running_loop().run_in_executor(None, append, file, chunk.data)
             try:
-                request = await _next(rest)
+                chunk = await _next_chunk(rest)
             finally:
                 await writing
     # A cancelled stream ends just as a finished one does.
-    if received != first.size:
-        raise InvalidRequest(f"the upload has {received} bytes, not the stated {first.size}")
+    if received != first.file_size:
+        raise InvalidRequest(f"the upload has {received} bytes, not the stated {first.file_size}")
     return hasher.hexdigest()

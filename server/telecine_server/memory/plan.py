@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from telecine_media.limits import MAX_DEVICE_BUDGET, MIN_DEVICE_BUDGET, DeviceBudget
-from telecine_server.limits import RUNNING_QUERIES
+from telecine_server.config import SchedulerConfig, ServerConfig
 from telecine_server.memory.card import GIB, Card, gib
 from telecine_server.memory.footprint import Batch, Footprint
 
@@ -25,7 +25,7 @@ class PlanOptions:
 
     dtype: str = "auto"
     max_model_len: int | None = None
-    device_cache_bytes: int = 10**9
+    device_cache_bytes: int = ServerConfig.device_cache_bytes
     decoder: str = "auto"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
 
@@ -181,7 +181,7 @@ def _increases(plan: MemoryPlan) -> Iterator[tuple[int, dict[str, Any]]]:
     yield good, {"step_tokens": 8192}
     yield good, {"step_sequences": 128}
     yield good, {"tower": 4 * tower}
-    yield good, {"step_sequences": RUNNING_QUERIES}
+    yield good, {"step_sequences": SchedulerConfig.max_running_requests}
     for part in 8, 4, 2, 1:
         yield good, {"cache": options.device_cache_bytes // part}
     # Whisper's weights and 2 GiB more: for large-v3-turbo, and for large-v3.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig
 
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 from telecine_server.errors import CannotStart, first_line
 from telecine_server.memory.card import Card
 from telecine_server.memory.footprint import Footprint, footprint_of
@@ -45,7 +45,7 @@ def estimate(
 
 
 def plan_or_refuse(
-    card: Card, checkpoint: Checkpoint, settings: Settings, runs_tower: bool
+    card: Card, checkpoint: Checkpoint, settings: ServerConfig, runs_tower: bool
 ) -> MemoryPlan:
     _check_numbers(settings.vllm_options)
     options = PlanOptions(

@@ -1,1 +1,1 @@
-"""What differs between models: frames, pixels, vision tower and prompt layout."""
+"""What the server knows of each model architecture."""

@@ -25,7 +25,7 @@ Varlen = Callable[..., torch.Tensor]
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    """The name to set as a config's `_attn_implementation`, once its module is built."""
+    """Returns the name to set as a config's `_attn_implementation`, once its module is built."""
     if device.type != "cuda" or dtype == torch.float32:
         return SDPA
     for source in _SOURCES:
@@ -63,11 +63,11 @@ def _attend(
     max_length_q: int | None = None,
     **unused: Any,
 ) -> tuple[torch.Tensor, None]:
-    """[pictures, heads, patches, size] in; [pictures, patches, heads, size] out. No padding."""
-    pictures, _, length, _ = query.shape
-    bounds = cu_seq_lens_q  # Given when one long row holds all the pictures.
+    """Takes unpadded [images, heads, patches, size], and returns [images, patches, heads, size]."""
+    images, _, length, _ = query.shape
+    bounds = cu_seq_lens_q  # Given when one long row holds all the images.
     if bounds is None:
-        bounds = torch.arange(pictures + 1, dtype=torch.int32, device=query.device) * length
+        bounds = torch.arange(images + 1, dtype=torch.int32, device=query.device) * length
     packed = varlen(
         *(tensor.transpose(1, 2).flatten(0, 1) for tensor in (query, key, value)),
         cu_seqlens_q=bounds,
@@ -76,4 +76,4 @@ def _attend(
         max_seqlen_k=max_length_q or length,
         softmax_scale=scaling,
     )
-    return packed.unflatten(0, (pictures, length)), None
+    return packed.unflatten(0, (images, length)), None

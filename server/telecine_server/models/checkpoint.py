@@ -14,8 +14,8 @@ from huggingface_hub import get_safetensors_metadata, snapshot_download
 from safetensors import SafetensorError, safe_open
 
 from telecine_server.errors import CannotStart, first_line
-from telecine_server.inputs.media_file import hash_file
 from telecine_server.logs import progress
+from telecine_server.storage.media_file import hash_file
 
 # No pickles, since loading one runs it.
 _SETTINGS = ["*.json", "*.jinja", "*.txt", "*.model"]
@@ -25,10 +25,11 @@ _FLOATS = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
 
 class Checkpoint:
-    """A folder, or a hub name. The hub's weights are fetched only by `fetch_weights`."""
+    """A model's files, in a folder or on the hub. Only `fetch_weights` downloads weights."""
 
     def __init__(self, name: str, revision: str | None = None, with_code: bool = False) -> None:
-        self.name, self._settings = name, _SETTINGS + _CODE * with_code
+        self.name = name
+        self._settings = _SETTINGS + _CODE if with_code else _SETTINGS
         self.folder = fetch_folder(name, self._settings, revision)
         self.revision = "" if Path(name).is_dir() else self.folder.name
         try:
@@ -56,7 +57,7 @@ class Checkpoint:
         return sorted(path for pattern in patterns for path in self.folder.glob(pattern))
 
     def weights(self, prefix: str) -> dict[str, torch.Tensor]:
-        """The tensors whose names start with the prefix, named without it."""
+        """Returns the tensors whose names start with the prefix, named without it."""
         found: dict[str, torch.Tensor] = {}
         for path in self._files(_WEIGHTS):
             with _opened(path) as file:
@@ -65,7 +66,7 @@ class Checkpoint:
         return found
 
     def weights_dtype(self) -> torch.dtype | None:
-        """The format of most of the unquantised weights, read from the files' headers."""
+        """Returns the format of most of the unquantised weights, from the files' headers."""
         counts = Counter[str]()
         for path in self._files(_WEIGHTS):
             with _opened(path) as file:

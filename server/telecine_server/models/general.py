@@ -1,76 +1,80 @@
-"""Any other model that sees: telecine keeps its frames, and vLLM runs its processor and tower."""
+"""The general route: telecine keeps a model's frames, and vLLM runs its processor and tower."""
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from PIL import Image
 
 from telecine_media.index import FrameIndex
+from telecine_server.config import MAX_KEPT_FRAME_BYTES
+from telecine_server.core import MediaLayout, PixelSteps
 from telecine_server.errors import OverLimit
-from telecine_server.limits import MAX_KEPT_FRAME_BYTES
-from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.family import Layout, ModelOptions
-from telecine_server.models.pixel_steps import PixelSteps
-from telecine_server.models.vision import VisionFamily, metadata
+from telecine_server.models.adapter import VisionPlanner, video_metadata
+
+_KEPT_MEASUREMENTS = 1024
 
 
-class General(VisionFamily):
-    """A layout's tokens are measured on blank pictures, and serve to refuse what cannot fit."""
+class GeneralPlanner(VisionPlanner):
+    """Estimates a layout's tokens from blank frames, which serves to refuse what cannot fit."""
 
-    vision_digest = "frames"
-
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
-        super().__init__(checkpoint, device, options)
-        self._measure = lru_cache(1024)(self._tokens_of_blank)
-
-    def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
+    def video_layout(
+        self, index: FrameIndex, indices: list[int], size: tuple[int, int]
+    ) -> MediaLayout:
         if not self.modalities:
-            raise self._takes_no("video")
+            raise self._unsupported("video")
         count = len(indices)
         if count * size[0] * size[1] * 3 > MAX_KEPT_FRAME_BYTES:
             raise OverLimit(
                 f"{count} frames of {size[1]}x{size[0]} are over {MAX_KEPT_FRAME_BYTES >> 30} GiB. "
                 f"They would fit with max_pixels {MAX_KEPT_FRAME_BYTES // 3 // count}"
             )
-        steps = _kept_at(size)
+        steps = _resize_only(size)
         if "video" not in self.modalities:
-            return Layout("video", "", count * self._measure(0, size), steps, as_images=count)
-        fields = {name: value for name, value in metadata(index, indices).items() if value}
-        return Layout("video", "", self._video_tokens(count, size), steps, fields)
+            tokens = count * self._measure(0, size)
+            return MediaLayout("video", "", {"video": tokens}, steps, as_images=count)
+        metadata = {name: value for name, value in video_metadata(index, indices).items() if value}
+        return MediaLayout("video", "", {"video": self._video_tokens(count, size)}, steps, metadata)
 
-    def image_layout(self, width: int, height: int) -> Layout:
+    def image_layout(self, width: int, height: int) -> MediaLayout:
         if "image" not in self.modalities:
-            raise self._takes_no("image")
-        return Layout("image", "", self._measure(0, (height, width)), _kept_at((height, width)))
+            raise self._unsupported("image")
+        size = height, width
+        return MediaLayout("image", "", {"image": self._measure(0, size)}, _resize_only(size))
 
     def _video_tokens(self, count: int, size: tuple[int, int]) -> int:
+        """Extrapolates from videos of two and four frames."""
         two, four = self._measure(2, size), self._measure(4, size)
-        tokens = two + (four - two) * (count - 2) // 2
-        if not self.context_length or tokens < self.context_length or four <= two:
+        tokens, context = two + (four - two) * (count - 2) // 2, self.config.context_length
+        if not context or tokens < context or four <= two:
             return tokens
-        # Some processors shrink the frames as their number grows: see if this one would.
-        over = 2 * ((self.context_length - two) // (four - two) + 2)
-        measured: int = self._measure(min(count, max(over, 2)), size)
-        return measured if measured < self.context_length else tokens
+        # Some processors shrink the frames as their number grows. Try just past the context.
+        overflowing = 2 * ((context - two) // (four - two) + 2)
+        measured = self._measure(min(count, max(overflowing, 2)), size)
+        return measured if measured < context else tokens
+
+    @cached_property
+    def _measure(self) -> Callable[[int, tuple[int, int]], int]:
+        return lru_cache(_KEPT_MEASUREMENTS)(self._tokens_of_blank)
 
     def _tokens_of_blank(self, frames: int, size: tuple[int, int]) -> int:
-        """Of a video with that many frames, or with none, of an image."""
+        """Counts the tokens of a video with that many frames, or of an image if `frames` is 0."""
         if frames:
-            described = {"total_num_frames": frames, "fps": 2, "frames_indices": [*range(frames)]}
+            metadata = {"total_num_frames": frames, "fps": 2, "frames_indices": [*range(frames)]}
             inputs: dict[str, Any] = {
                 "videos": [torch.zeros(frames, 3, *size, dtype=torch.uint8)],
-                "video_metadata": [described],
+                "video_metadata": [metadata],
                 "do_sample_frames": False,
             }
         else:
             inputs = {"images": [Image.new("RGB", size[::-1])]}
         part = {"type": "video" if frames else "image"}
-        text = self.render([{"role": "user", "content": [part]}], {})
-        made = self.processor(text=[text], add_special_tokens=False, **inputs)
-        unexpanded = self.tokenizer.encode(text, add_special_tokens=False)
-        return len(made["input_ids"][0]) - len(unexpanded) + 1
+        text = self.template.render([{"role": "user", "content": [part]}], {})
+        expanded = self.processor(text=[text], add_special_tokens=False, **inputs)["input_ids"][0]
+        unexpanded = self.template.tokenizer.encode(text, add_special_tokens=False)
+        return len(expanded) - len(unexpanded) + 1
 
 
-def _kept_at(size: tuple[int, int]) -> PixelSteps:
-    return PixelSteps((size,), Image.Resampling.BICUBIC, (1,) * 3, (0,) * 3, size)
+def _resize_only(size: tuple[int, int]) -> PixelSteps:
+    return PixelSteps((size,), Image.Resampling.BICUBIC, (1, 1, 1), (0, 0, 0), size)

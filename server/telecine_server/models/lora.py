@@ -13,6 +13,8 @@ _VISION = re.compile(r"vis(ual|ion)|connector|projector|merger|resampler|image_n
 
 
 class Lora:
+    """A LoRA's files, checked for what vLLM cannot apply."""
+
     def __init__(self, name: str) -> None:
         self.folder = fetch_folder(name, _FILES)
         config, weights = (self.folder / file for file in _FILES)
@@ -23,7 +25,7 @@ class Lora:
                 names = file.offset_keys()
         except (OSError, ValueError, KeyError, SafetensorError) as error:
             raise CannotStart(f"{name} is not a LoRA with {' and '.join(_FILES)}") from error
-        # vLLM would pass over each of these in silence.
+        # vLLM would silently ignore each of these.
         if touched := next(filter(_VISION.search, names), None):
             raise CannotStart(
                 f"the LoRA {name} changes the vision tower or connector, at {touched}: "

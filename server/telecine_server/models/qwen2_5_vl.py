@@ -11,34 +11,36 @@ from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import (
 )
 
 from telecine_media.index import FrameIndex
-from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.family import Layout, ModelOptions
-from telecine_server.models.qwen3_vl import Qwen3VL
+from telecine_server.core import MediaLayout
+from telecine_server.models.adapter import IMAGE_AND_VIDEO, ModelAdapter
+from telecine_server.models.config import ModelConfig
+from telecine_server.models.qwen3_vl import Qwen3VLPlanner, Qwen3VLTower, qwen_template
 
-_QWENS_FPS = 2  # The processor has no rate of its own, and would take every frame.
+_DEFAULT_FPS = 2  # Qwen's own rate. The processor has none, and would take every frame.
 _VIDEO_TOKENS = 24576  # The paper's budget for a video (arXiv 2502.13923). The processor has none.
 _SIZE_OPTIONS = {"size", "max_pixels", "cap_pixels_per_frame"}
 
 
-class Qwen25VL(Qwen3VL):
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
-        super().__init__(checkpoint, device, options)
-        if not options.video.keys() & _SIZE_OPTIONS:
-            context = self.config.text_config.max_position_embeddings
-            self.video_overrides["token_budget"] = min(_VIDEO_TOKENS, context * 3 // 4)
+def load(config: ModelConfig, processor: Any) -> ModelAdapter:
+    overrides = {}
+    if not config.options.video.keys() & _SIZE_OPTIONS:
+        context = config.hf_config.text_config.max_position_embeddings
+        overrides["token_budget"] = min(_VIDEO_TOKENS, context * 3 // 4)
+    planner = Qwen25VLPlanner(config, qwen_template(processor), IMAGE_AND_VIDEO, overrides)
+    return ModelAdapter(config, planner, Qwen25VLTower.load(config, processor))
 
-    def _new_tower(self) -> Any:
-        return Qwen2_5_VisionTransformerPretrainedModel._from_config(self.config.vision_config)
 
+class Qwen25VLPlanner(Qwen3VLPlanner):
     def pick_frames(self, index: FrameIndex) -> list[int]:
-        if self.videos.num_frames:
+        if self.video_processor.num_frames:
             return self._sample_frames(index)
-        return self._sample_frames(index, fps=self.videos.fps or _QWENS_FPS)
+        return self._sample_frames(index, fps=self.video_processor.fps or _DEFAULT_FPS)
 
     def _size_limits(self, frames: int) -> dict[str, Any]:
         """Shares the budget among the pairs of frames, unless the user's options set the sizes."""
-        videos, given = self.videos, self.options.video
-        if not (budget := self.video_overrides.get("token_budget")):
+        videos, given = self.video_processor, self.config.options.video
+        budget = self.video_overrides.get("token_budget")
+        if not budget:
             return super()._size_limits(frames)
         if "max_video_tokens" in given:
             return {"cap_pixels_per_frame": True}  # Without it, the processor ignores that option.
@@ -48,20 +50,34 @@ class Qwen25VL(Qwen3VL):
         size = {"shortest_edge": min(videos.size.shortest_edge, most), "longest_edge": most}
         return super()._size_limits(frames) | {"size": size}
 
-    def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
+    def video_layout(
+        self, index: FrameIndex, indices: list[int], size: tuple[int, int]
+    ) -> MediaLayout:
         layout = super().video_layout(index, indices, size)
-        # The processor takes the frames to be spread over the whole video. A stretch's are not.
-        gap = (indices[-1] - indices[0]) / (len(indices) - 1) if indices[1:] else index.frame_count
-        covered = gap * len(indices)
-        if covered + 2 * gap >= index.frame_count:
-            covered = index.frame_count
-        seconds = self.videos.temporal_patch_size / (len(indices) / covered * index.fps)
-        fields = {**layout.fields, "second_per_grid_ts": torch.tensor(seconds)}
-        return replace(layout, fields=fields, lead=0)
+        fps = len(indices) / _frames_covered(index, indices) * index.fps
+        seconds = torch.tensor(self.video_processor.temporal_patch_size / fps)
+        mm_kwargs = {**layout.mm_kwargs, "second_per_grid_ts": seconds}
+        return replace(layout, mm_kwargs=mm_kwargs, leading_tokens=0)
 
-    def _grids(self, layout: Layout) -> list[np.ndarray]:
+
+def _frames_covered(index: FrameIndex, indices: list[int]) -> float:
+    """The processor takes the frames to span the whole video, which is wrong for a part of one."""
+    if len(indices) == 1:
+        return index.frame_count
+    gap = (indices[-1] - indices[0]) / (len(indices) - 1)
+    covered = gap * len(indices)
+    return index.frame_count if covered + 2 * gap >= index.frame_count else covered
+
+
+class Qwen25VLTower(Qwen3VLTower):
+    @staticmethod
+    def _new_module(vision_config: Any) -> Any:
+        return Qwen2_5_VisionTransformerPretrainedModel._from_config(vision_config)
+
+    def _grids(self, layout: MediaLayout) -> list[np.ndarray]:
         grids = super()._grids(layout)
-        seconds = float(layout.fields.get("second_per_grid_ts", 0))
+        seconds = float(layout.mm_kwargs.get("second_per_grid_ts", 0))
+        step = seconds * self.config.hf_config.vision_config.tokens_per_second
         for number, grid in enumerate(grids):
-            grid[0] = int(number * (seconds * self.config.vision_config.tokens_per_second))
+            grid[0] = int(number * step)
         return [np.concatenate(grids, axis=1)]

@@ -1,4 +1,6 @@
-"""SmolVLM2: each frame or image tile is one square picture, and becomes a fixed run of tokens."""
+"""SmolVLM2: each frame or image tile is one square, and becomes a fixed number of tokens."""
+
+from typing import Any
 
 import torch
 from torch import nn
@@ -6,51 +8,72 @@ from transformers.models.smolvlm.modeling_smolvlm import SmolVLMConnector, SmolV
 from transformers.models.smolvlm.video_processing_smolvlm import get_resize_output_image_size
 
 from telecine_media.index import FrameIndex
-from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.family import Layout, ModelOptions
-from telecine_server.models.tower import TowerFamily
-from telecine_server.models.vision import metadata
+from telecine_server.core import MediaLayout
+from telecine_server.models.adapter import (
+    IMAGE_AND_VIDEO,
+    ChatTemplate,
+    ModelAdapter,
+    VisionPlanner,
+    VisionTower,
+    video_metadata,
+)
+from telecine_server.models.config import ModelConfig
+from telecine_server.models.tower import load_tower
 
 
-class SmolVLM(TowerFamily):
-    def __init__(self, checkpoint: Checkpoint, device: torch.device, options: ModelOptions) -> None:
-        super().__init__(checkpoint, device, options)
-        self.placeholders = {"image": "<image>", "video": "<video>"}
-        self.visual_token_ids = [self.processor.image_token_id]
-        self.token_width = self.config.text_config.hidden_size
-        vision = self.config.vision_config
-        with torch.device("meta"):
-            vision_model = SmolVLMVisionTransformer._from_config(vision)
-            connector = SmolVLMConnector(self.config)
-        self._tower = nn.ModuleDict({"vision_model": vision_model, "connector": connector})
-        self._load_tower(self._tower, vision.num_attention_heads, self.config.scale_factor)
+def load(config: ModelConfig, processor: Any) -> ModelAdapter:
+    hf_config, vision = config.hf_config, config.hf_config.vision_config
+    with torch.device("meta"):
+        vision_model = SmolVLMVisionTransformer._from_config(vision)
+        connector = SmolVLMConnector(hf_config)
+    module = nn.ModuleDict({"vision_model": vision_model, "connector": connector})
+    num_heads = vision.num_attention_heads
+    digest = load_tower(module, config, processor, num_heads, hf_config.scale_factor)
+    width = hf_config.text_config.hidden_size
+    tower = SmolVLMTower(config, processor, module, width, {"image": digest, "video": digest})
+    template = ChatTemplate(
+        processor,
+        placeholders={"image": "<image>", "video": "<video>"},
+        embed_token_ids={"image": processor.image_token_id, "video": processor.image_token_id},
+    )
+    return ModelAdapter(config, SmolVLMPlanner(config, template, IMAGE_AND_VIDEO), tower)
 
+
+class SmolVLMPlanner(VisionPlanner):
     def pick_frames(self, index: FrameIndex) -> list[int]:
         return self._sample_frames(index)
 
-    def video_layout(self, index: FrameIndex, indices: list[int], size: tuple[int, int]) -> Layout:
-        # The processor looks only at the shapes of these.
+    def video_layout(
+        self, index: FrameIndex, indices: list[int], size: tuple[int, int]
+    ) -> MediaLayout:
+        # The processor looks only at the shape of the frames.
         frames = torch.empty(1, len(indices), *size, device="meta")
-        inputs = {"pixel_values": frames, "video_metadata": [metadata(index, indices)]}
-        enlarged = get_resize_output_image_size(frames, self.videos.size["longest_edge"])
-        side = self.videos.max_image_size["longest_edge"]
-        text = self.processor.replace_video_token(inputs, 0)
-        tokens = len(indices) * self.processor.image_seq_len
-        return Layout("video", text, tokens, self._steps(size, enlarged, (side, side)))
+        inputs = {"pixel_values": frames, "video_metadata": [video_metadata(index, indices)]}
+        enlarged = get_resize_output_image_size(frames, self.video_processor.size["longest_edge"])
+        side = self.video_processor.max_image_size["longest_edge"]
+        return MediaLayout(
+            "video",
+            self.processor.replace_video_token(inputs, 0),
+            {"video": len(indices) * self.processor.image_seq_len},
+            self._pixel_steps(size, enlarged, (side, side)),
+        )
 
-    def image_layout(self, width: int, height: int) -> Layout:
-        tiles, rows, columns = self.images.get_number_of_image_patches(height, width)
+    def image_layout(self, width: int, height: int) -> MediaLayout:
+        images = self.processor.image_processor
+        tiles, rows, columns = images.get_number_of_image_patches(height, width)
         text = self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)
-        return Layout("image", text, max(tiles, 1) * self.processor.image_seq_len)
+        return MediaLayout("image", text, {"image": max(tiles, 1) * self.processor.image_seq_len})
 
-    def image_pixels(self, image: torch.Tensor, layout: Layout) -> torch.Tensor:
-        made = self.images(
+
+class SmolVLMTower(VisionTower):
+    def image_pixels(self, image: torch.Tensor, layout: MediaLayout) -> torch.Tensor:
+        processed = self.processor.image_processor(
             image, return_tensors="pt", do_pad=False, input_data_format="channels_last"
         )
-        tiles: torch.Tensor = made.pixel_values[0]
+        tiles: torch.Tensor = processed.pixel_values[0]
         return tiles
 
-    def encode(self, pixels: torch.Tensor, layout: Layout) -> torch.Tensor:
-        patches = self._tower["vision_model"](pixels.flatten(0, -4)).last_hidden_state
-        tokens: torch.Tensor = self._tower["connector"](patches)
-        return tokens.flatten(0, 1)
+    def encode(self, pixels: torch.Tensor, layout: MediaLayout) -> torch.Tensor:
+        patches = self.module["vision_model"](pixels.flatten(0, -4)).last_hidden_state
+        embeddings: torch.Tensor = self.module["connector"](patches)
+        return embeddings.flatten(0, 1)

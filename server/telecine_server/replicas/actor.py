@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from pydantic import BaseModel, Field
 
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 
 
 class Placement(NamedTuple):
@@ -23,7 +23,7 @@ class Placement(NamedTuple):
 class LaunchSpec(BaseModel):
     """What a replica's process reads from its standard input."""
 
-    settings: Settings
+    settings: ServerConfig
     token: str | None = Field(repr=False)
     working_directory: str
     index_on_host: int  # From 0, among the settings' replicas_on_host.

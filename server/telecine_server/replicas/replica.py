@@ -5,6 +5,7 @@ import signal
 import sys
 import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from google.protobuf.json_format import MessageToJson
 
@@ -13,6 +14,9 @@ from telecine_server.api.auth import TOKEN_VARIABLE
 from telecine_server.errors import UserFacingError
 from telecine_server.replicas.actor import LaunchResult, LaunchSpec
 from telecine_server.replicas.cores import cores_near, share_cores
+
+if TYPE_CHECKING:
+    from telecine_server.core import ServerInfo
 
 
 def _exit_with_actor() -> None:
@@ -38,8 +42,11 @@ def main() -> None:
     def report(result: LaunchResult) -> None:
         os.write(result_fd, result.model_dump_json().encode() + b"\n")
 
-    def announce(ready: app.Ready) -> None:
-        info = MessageToJson(ready.info)
+    def announce(ready: app.Ready, server_info: "ServerInfo") -> None:
+        # NumPy starts its threads when it is imported, which must be after the cores are set.
+        from telecine_server.api.protobuf import encode_server_info
+
+        info = MessageToJson(encode_server_info(server_info))
         report(LaunchResult(grpc_port=ready.grpc.port, metrics_port=ready.metrics.port, info=info))
 
     try:

@@ -12,9 +12,9 @@ from google.protobuf.json_format import Parse
 
 from telecine_proto import pb
 from telecine_server import app, metrics
-from telecine_server.api.auth import Access
+from telecine_server.api.auth import AuthConfig
 from telecine_server.api.listeners import Address, GrpcListener, metrics_address, serve_metrics
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 from telecine_server.errors import CannotStart
 from telecine_server.replicas.actor import LaunchResult, LaunchSpec, Placement
 from telecine_server.replicas.cluster import ray_actors
@@ -36,26 +36,26 @@ class ReplicaConfig:
     first_port: int | None
 
 
-def serve(settings: Settings, replica_config: ReplicaConfig) -> None:
+def serve(settings: ServerConfig, replica_config: ReplicaConfig) -> None:
     app.prepare_process()
     asyncio.run(_serve(settings, replica_config))
 
 
-async def _serve(settings: Settings, replica_config: ReplicaConfig) -> None:
-    access = Access.of(settings)
-    listener = GrpcListener(settings.listen, access)
+async def _serve(settings: ServerConfig, replica_config: ReplicaConfig) -> None:
+    auth = AuthConfig.load(settings)
+    listener = GrpcListener(settings, auth)
     discovery = DiscoveryService(replica_config.replicas)
     stdout = sys.stdout
     gpus = 1
     for kind in "tensor", "pipeline":
         gpus *= settings.vllm_options.get(f"{kind}_parallel_size", 1)
     with (
-        serve_metrics(settings.metrics, access, discovery.targets) as metrics_page,
+        serve_metrics(settings.metrics, auth, discovery.targets) as metrics_page,
         redirect_stdout(sys.stderr),  # Ray prints its notices there.
         ray_actors(replica_config.ray_address, replica_config.replicas, gpus) as actors,
     ):
         supervisor = Supervisor(
-            settings, replica_config.first_port, access, discovery, listener.address, metrics_page
+            settings, replica_config.first_port, auth, discovery, listener.address, metrics_page
         )
         stopping = asyncio.create_task(app.stop_signal().wait())
         starting = asyncio.create_task(supervisor.start(actors))
@@ -65,7 +65,7 @@ async def _serve(settings: Settings, replica_config: ReplicaConfig) -> None:
                 starting.result()
                 await listener.start(discovery)
                 print(
-                    app.Ready(listener.address, metrics_page, discovery.info),
+                    app.Ready(listener.address, metrics_page),
                     file=stdout,
                     flush=True,
                 )
@@ -81,9 +81,9 @@ class Supervisor:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: ServerConfig,
         first_port: int | None,
-        access: Access,
+        auth: AuthConfig,
         discovery: DiscoveryService,
         listen: Address,
         metrics_page: Address,
@@ -92,7 +92,7 @@ class Supervisor:
 
         self._settings = settings
         self._first_port = first_port
-        self._access = access
+        self._auth = auth
         self._discovery = discovery
         self._listen = listen
         self._metrics_page = metrics_page
@@ -146,7 +146,7 @@ class Supervisor:
         if is_local:
             grpc_host, metrics_host = self._listen.host, self._metrics_page.host
         else:
-            self._access.check_listening(f"replica {number} on", placement.host)
+            self._auth.check_listening(f"replica {number} on", placement.host)
             is_ipv6 = ":" in placement.host
             grpc_host = metrics_host = f"[{placement.host}]" if is_ipv6 else placement.host
         spec = self._launch_spec(number, grpc_host, metrics_host)
@@ -158,7 +158,7 @@ class Supervisor:
             raise CannotStart(f"replica {number} on {placement.host} cannot start: {result.error}")
         self._discovery.add_info(Parse(result.info, pb.GetServerInfoResponse()))
         grpc = self._listen._replace(host=grpc_host, port=result.grpc_port)
-        metrics_page = metrics_address(metrics_host, result.metrics_port, self._access)
+        metrics_page = metrics_address(metrics_host, result.metrics_port, self._auth)
         self._publish(number, ReplicaAddresses(grpc, metrics_page, is_local))
         device = f"GPU {','.join(placement.gpus)}" if placement.gpus else "the CPU"
         log.info("replica %d is ready at %s, on %s", number, grpc, device)
@@ -175,11 +175,11 @@ class Supervisor:
             listen=f"{grpc_host}:{grpc_port}",
             metrics=f"{metrics_host}:{metrics_port}",
             token_file=None,
-            replicas_on_host=len(on_host),
+            scheduler=replace(self._settings.scheduler, replicas_on_host=len(on_host)),
         )
         return LaunchSpec(
             settings=settings,
-            token=self._access.token,
+            token=self._auth.token,
             working_directory=str(Path.cwd()),
             index_on_host=on_host.index(number),
             gpus_on_host=[next(iter(self._placements[n].gpus), None) for n in on_host],

@@ -5,13 +5,11 @@ from types import SimpleNamespace
 import pytest
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from telecine_server.encode.batcher import Encoder, FrameKeeper
-from telecine_server.encode.provider import Visuals
-from telecine_server.inputs.planner import Plan
-from telecine_server.models.tower import TowerFamily
+from telecine_server.assembly import make_encoders
+from telecine_server.core import MediaPlan
 from tests.support.in_process import in_process, settings_for
 from tests.support.lookalikes import write_lookalike
-from tests.support.plans import family_of, lay_out
+from tests.support.plans import adapter_of, lay_out
 
 CLIP = {"image_mean": tuple(OPENAI_CLIP_MEAN), "image_std": tuple(OPENAI_CLIP_STD)}
 # A model and its video options. Then the start of the key that the release gave an image, a
@@ -33,15 +31,14 @@ def without_randomness(model):
 
 
 def keys(folder, options):
-    family, file = family_of(folder, **options), SimpleNamespace(id="some media")
+    model, file = adapter_of(folder, **options), SimpleNamespace(id="some media")
     plans = {
-        "image": Plan(file, family.image_layout(640, 480)),
-        "short": Plan(file, *lay_out(family, 2)),
-        "hour": Plan(file, *lay_out(family)),
+        "image": MediaPlan(file, model.planner.image_layout(640, 480)),
+        "short": MediaPlan(file, *lay_out(model, 2)),
+        "hour": MediaPlan(file, *lay_out(model)),
     }
-    encoder = Encoder(family) if isinstance(family, TowerFamily) else FrameKeeper()
-    visuals = Visuals(family, encoder, None, None, 1)
-    return {kind: visuals._key(plan)[:8] for kind, plan in plans.items()}
+    encoders = make_encoders(model, None)
+    return {name: encoders[plan.layout.kind].cache_key(plan)[:8] for name, plan in plans.items()}
 
 
 @pytest.mark.parametrize(("name", "options", "released", "changed"), CASES)

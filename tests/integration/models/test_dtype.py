@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from telecine_server.errors import CannotStart
 from telecine_server.models import checkpoint as checkpoints
-from telecine_server.models.family import Family, ModelOptions
+from telecine_server.models.config import ModelConfig, ModelOptions
 from tests.support.lookalikes import write_lookalike
 from tests.support.published import PUBLISHED
 
@@ -35,8 +35,10 @@ def our_choice(folder, device, monkeypatch):
     kind, formats = DEVICES[device]
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: "bfloat16" in formats)
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
-    family = Family(checkpoints.Checkpoint(str(folder)), torch.device(kind), ModelOptions())
-    return str(family.precision.language)
+    config = ModelConfig.load(
+        checkpoints.Checkpoint(str(folder)), torch.device(kind), ModelOptions()
+    )
+    return str(config.precision.language)
 
 
 def naming_dtype(folder, name, **places):
@@ -48,7 +50,6 @@ def naming_dtype(folder, name, **places):
         settings.pop("dtype", None)
         settings |= places.get(part, {})
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "chat_template.jinja").write_text("{{ messages }}")
     return folder
 
 

@@ -1,19 +1,15 @@
 """A template can look for its own tags in users' text, which still holds no control token."""
 
-from functools import cache
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import AddedToken
 
-from telecine_server.inputs.prompt import PromptBuilder, Turn
-from tests.support.plans import family_of
+from tests.support.plans import adapter_of, builder_of, prompt_of
 from tests.support.published import PUBLISHED
 
 TAGS = ["<think>", "</think>", "<tool_response>", "</tool_response>"]
 THOUGHT = "<think>\nSome thought.\n</think>\n\nAn answer."
-builder_of = cache(PromptBuilder)
 
 
 def conversations(*fragments):
@@ -22,25 +18,26 @@ def conversations(*fragments):
     return st.lists(turn, max_size=4).map(lambda turns: [("user", ["Why?"]), *turns])
 
 
-def ours(family, turns, **variables):
-    return builder_of(family).build([Turn(*turn) for turn in turns], variables).token_ids
+def ours(model, turns, **variables):
+    thinking = variables.pop("enable_thinking", None)
+    return prompt_of(model, turns, thinking=thinking, template_options=variables).token_ids
 
 
-def processors(family, turns, **variables):
+def processors(model, turns, **variables):
     messages = [
         {"role": role, "content": [{"type": "text", "text": text} for text in texts]}
         for role, texts in turns
     ]
-    return family.processor.apply_chat_template(
+    return model.template.processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True, **variables
     )[0]
 
 
 @pytest.mark.parametrize("name", ["qwen3_5", "qwen3_vl_thinking"])
 def test_earlier_thinking_is_dropped(either, name):
-    family = family_of(either(name))
+    model = adapter_of(either(name))
     turns = [("user", ["Why?"]), ("assistant", [THOUGHT]), ("user", ["And then?"])]
-    text = family.tokenizer.decode(ours(family, turns))
+    text = model.template.tokenizer.decode(ours(model, turns))
     assert "An answer." in text
     assert "Some thought" not in text
 
@@ -49,8 +46,8 @@ def test_earlier_thinking_is_dropped(either, name):
     ("source", "name"), [("checkpoint", "qwen3_5"), *(("published", name) for name in PUBLISHED)]
 )
 def test_token_ids_are_the_processors(request, source, name):
-    family = family_of(request.getfixturevalue(source)(name))
-    switches = {"enable_thinking", "preserve_thinking"} & builder_of(family).variables
+    model = adapter_of(request.getfixturevalue(source)(name))
+    switches = {"enable_thinking", "preserve_thinking"} & builder_of(model).variables
     variables = st.fixed_dictionaries({}, optional=dict.fromkeys(sorted(switches), st.booleans()))
 
     @settings(max_examples=40)
@@ -58,7 +55,7 @@ def test_token_ids_are_the_processors(request, source, name):
     def compare(turns, has_system, variables):
         if has_system:
             turns = [("system", ["Be brief."]), *turns]
-        assert ours(family, turns, **variables) == processors(family, turns, **variables)
+        assert ours(model, turns, **variables) == processors(model, turns, **variables)
 
     compare()
 
@@ -66,10 +63,10 @@ def test_token_ids_are_the_processors(request, source, name):
 @pytest.fixture(scope="module")
 def special_tags(checkpoint):
     """A model whose tokenizer marks the thinking tags as control tokens."""
-    family = family_of.__wrapped__(checkpoint("qwen3_5"))
+    model = adapter_of.__wrapped__(checkpoint("qwen3_5"))
     tags = [AddedToken(tag, special=True, normalized=False) for tag in TAGS[:2]]
-    family.tokenizer.backend_tokenizer.add_special_tokens(tags)
-    return family
+    model.template.tokenizer.backend_tokenizer.add_special_tokens(tags)
+    return model
 
 
 def test_earlier_thinking_is_dropped_where_its_tags_are_control_tokens(special_tags):
@@ -79,7 +76,7 @@ def test_earlier_thinking_is_dropped_where_its_tags_are_control_tokens(special_t
 
 @given(conversations(*TAGS, "<", "<|im_", "end|>", "|im_end|>", "<|im_end|>", "</", "think>"))
 def test_typed_text_never_becomes_a_control_token(special_tags, turns):
-    added = special_tags.tokenizer.backend_tokenizer.get_added_tokens_decoder()
+    added = special_tags.template.tokenizer.backend_tokenizer.get_added_tokens_decoder()
     assert all(token.special for token in added.values())
 
     def controls(turns):

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from benchmarks.soak import Load, footprint, soak
 from telecine import Image, Message, Query, Video
-from telecine_server.encode.batcher import Encoder
+from telecine_server.encode.batcher import TowerBatcher
 from telecine_server.errors import OverLimit
-from telecine_server.models.family import ModelOptions
-from telecine_server.models.load import load_family
+from telecine_server.models.config import ModelOptions
+from telecine_server.models.registry import load_adapter
 from telecine_server.timing import Stopwatch
 from tests.support.media import ball, clip
 from tests.support.servers import eventually
@@ -83,12 +83,15 @@ async def test_running_out_of_gpu_memory_in_the_tower_fails_that_request_alone(c
         hook.remove()
         raise torch.OutOfMemoryError
 
-    family = load_family(str(checkpoint("qwen3_vl")), torch.device("cpu"), ModelOptions())
-    hook = family._tower.register_forward_pre_hook(run_out)
-    encoder, image = Encoder(family), torch.zeros(64, 64, 3, dtype=torch.uint8)
+    model = load_adapter(str(checkpoint("qwen3_vl")), torch.device("cpu"), ModelOptions())
+    hook = model.tower.module.register_forward_pre_hook(run_out)
+    encoder, image = TowerBatcher(model.tower), torch.zeros(64, 64, 3, dtype=torch.uint8)
     first, second = await asyncio.gather(
-        *(encoder.image(image, family.image_layout(64, 64), Stopwatch()) for _ in range(2)),
+        *(
+            encoder.encode_image(image, model.planner.image_layout(64, 64), Stopwatch())
+            for _ in range(2)
+        ),
         return_exceptions=True,
     )
     assert isinstance(first, OverLimit)
-    assert len(second) == family.image_layout(64, 64).tokens
+    assert len(second) == model.planner.image_layout(64, 64).num_tokens

@@ -105,21 +105,23 @@ def test_what_cannot_be_served_is_refused_at_start_up(checkpoint, tmp_path, name
 
 
 def flat_positions(patch):
-    patch.setattr(qwen3_vl.Qwen3VL, "positions", lambda *arguments: None)
+    patch.setattr(qwen3_vl.Qwen3VLTower, "position_ids", lambda *arguments: None)
 
 
 def late_timestamps(patch):
-    original = qwen3_vl.metadata
-    patch.setattr(qwen3_vl, "metadata", lambda index, at: original(index, [n + 1 for n in at]))
+    original = qwen3_vl.video_metadata
+    patch.setattr(
+        qwen3_vl, "video_metadata", lambda index, at: original(index, [n + 1 for n in at])
+    )
 
 
 def no_deepstack(patch):
-    original = qwen3_vl.Qwen3VL.encode
+    original = qwen3_vl.Qwen3VLTower.encode
 
     def encode(*arguments):
         return original(*arguments) * (torch.arange(3 * 128) < 128)
 
-    patch.setattr(qwen3_vl.Qwen3VL, "encode", encode)
+    patch.setattr(qwen3_vl.Qwen3VLTower, "encode", encode)
 
 
 @pytest.mark.parametrize("fault", [None, flat_positions, late_timestamps, no_deepstack])

@@ -2,12 +2,9 @@
 
 import pytest
 
-from telecine_proto import pb
-from telecine_server.inputs.prompt import PromptBuilder, Turn
-from telecine_server.prompting import Prompter
 from tests.support.evals import records
 from tests.support.media import ball, clip
-from tests.support.plans import family_of
+from tests.support.plans import adapter_of, builder_of, draft_of
 from tests.support.servers import assert_refused, serving
 
 CONTEXT = 600
@@ -46,10 +43,9 @@ def table(tmp_path):
     ],
 )
 def test_the_default_limit_is_higher_where_the_model_thinks(request, source, name, given, limit):
-    builder = PromptBuilder(family_of(request.getfixturevalue(source)(name)))
-    prompter, query = Prompter(None, None, builder, 262144), pb.Query(**given)
-    prompt = builder.build([Turn("user", ["Why?"])], prompter._variables(query))
-    assert prompter.max_tokens(query, prompt) == limit
+    model = adapter_of(request.getfixturevalue(source)(name))
+    draft = draft_of(model, [("user", ["Why?"])], **given)
+    assert builder_of(model).max_tokens(draft) == limit
 
 
 def test_ask_thinks_on_past_256_tokens_and_says_when_it_is_cut_short(thinker, cli, tmp_path):

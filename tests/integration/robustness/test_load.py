@@ -9,7 +9,7 @@ import pytest
 
 from telecine import AsyncClient, Client, Image, Message, Query, RequestError, Video
 from telecine_proto import pb, rpc
-from telecine_server import limits
+from telecine_server.config import SchedulerConfig
 from tests.support.media import ball, clip
 from tests.support.servers import eventually
 
@@ -60,10 +60,13 @@ async def test_a_full_queue_refuses_its_filler_and_still_takes_a_newcomer(small_
         filler, newcomer = [
             await stack.enter_async_context(AsyncClient(small_server.address)) for _ in range(2)
         ]
-        streams = limits.ACCEPTED_QUERIES // limits.QUERIES_PER_STREAM
+        streams = SchedulerConfig.max_accepted_requests // SchedulerConfig.max_requests_per_stream
         batches = [stack.enter_context(filler.batch()) for _ in range(streams)]
         query = Query([Message("aaaa")], **ENDLESS)
-        held = [asyncio.create_task(ask(query)) for ask in batches * limits.QUERIES_PER_STREAM]
+        held = [
+            asyncio.create_task(ask(query))
+            for ask in batches * SchedulerConfig.max_requests_per_stream
+        ]
         stack.push_async_callback(asyncio.gather, *held, return_exceptions=True)
         stack.callback(lambda: [task.cancel() for task in held])
 
@@ -72,12 +75,12 @@ async def test_a_full_queue_refuses_its_filler_and_still_takes_a_newcomer(small_
                 eventually, lambda: small_server.metric("telecine_requests_in_flight") == count
             )
 
-        await holds(limits.ACCEPTED_QUERIES)
+        await holds(SchedulerConfig.max_accepted_requests)
         with pytest.raises(RequestError, match="already holds 4096") as raised:
             await filler.generate(query)
         assert raised.value.code == "RESOURCE_EXHAUSTED"
         held.append(asyncio.create_task(newcomer.generate(query)))
-        await holds(limits.ACCEPTED_QUERIES + 1)
+        await holds(SchedulerConfig.max_accepted_requests + 1)
     idle(small_server)
 
 
@@ -114,9 +117,11 @@ def test_a_reader_that_stops_holds_a_bounded_number_of_answers(small_server):
     requests = (pb.EvaluateRequest(id=f"{n:100000}", query=query) for n in range(2000))
     with grpc.insecure_channel(small_server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
         call = rpc.InferenceServiceStub(channel).Evaluate(requests)
-        eventually(lambda: growth("telecine_requests_total") >= limits.QUERIES_PER_STREAM)
+        eventually(
+            lambda: growth("telecine_requests_total") >= SchedulerConfig.max_requests_per_stream
+        )
         time.sleep(1)
-        assert growth("telecine_requests_total") < limits.QUERIES_PER_STREAM + 100
+        assert growth("telecine_requests_total") < SchedulerConfig.max_requests_per_stream + 100
         assert small_server.client.ask("Hello", max_tokens=1).receipt
         call.cancel()
 

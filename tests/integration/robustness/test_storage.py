@@ -11,7 +11,7 @@ import pytest
 
 from telecine import RequestError, Video
 from telecine_proto import pb, rpc
-from telecine_server import limits
+from telecine_server.core import UploadChunk
 from telecine_server.errors import TimedOut
 from telecine_server.inputs.uploads import Uploads
 from telecine_server.storage.folder import Folder
@@ -108,11 +108,11 @@ def test_a_full_disk_fails_uploads_and_nothing_else(small_server, tmp_path):
 
 async def test_a_stalled_upload_is_dropped_and_gives_back_its_room(tmp_path, monkeypatch):
     async def chunks():
-        yield pb.UploadMediaRequest(chunk=b"start", size=900)
+        yield UploadChunk(b"start", file_size=900)
         assert folder.budget.used == 900
         await asyncio.Event().wait()
 
-    monkeypatch.setattr(limits, "UPLOAD_SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr("telecine_server.inputs.uploads.UPLOAD_STALL_TIMEOUT_S", 0.1)
     folder = Folder(tmp_path, 1000)
     with pytest.raises(TimedOut):
         await Uploads(folder).receive(chunks())

@@ -3,7 +3,7 @@ import asyncio
 from hypothesis import given
 from hypothesis import strategies as st
 
-from telecine_server.scheduler import CALLER, Admission
+from telecine_server.scheduler import CALLER, Demand, Gate
 
 SIZES = {"a": 3, "b": 4, "c": 6, "huge": 20}
 CAPACITY = 10
@@ -17,10 +17,10 @@ async def turns(count):
 @given(st.lists(st.tuples(st.sampled_from(list(SIZES)), *[st.integers(0, 9)] * 2, st.booleans())))
 def test_all_get_in_within_the_capacity_and_leave_nothing_behind(visits):
     async def run():
-        admission, inside = Admission(CAPACITY, patience=2), []
+        gate, inside = Gate(CAPACITY, max_overtakes=2), []
 
         async def visit(key, stay):
-            async with admission.enter(key, SIZES[key]):
+            async with gate.reserve(Demand(key, SIZES[key])):
                 inside.append(key)
                 try:
                     assert sum(map(SIZES.get, set(inside))) <= CAPACITY or len(set(inside)) == 1
@@ -38,17 +38,21 @@ def test_all_get_in_within_the_capacity_and_leave_nothing_behind(visits):
             assert task.cancelled() or task.result() is None
 
         await asyncio.wait_for(asyncio.gather(*(arrive(*each) for each in visits)), 30)
-        async with asyncio.timeout(30), admission.enter("x", 1), admission.enter("y", CAPACITY - 1):
+        async with (
+            asyncio.timeout(30),
+            gate.reserve(Demand("x", 1)),
+            gate.reserve(Demand("y", CAPACITY - 1)),
+        ):
             pass
 
     asyncio.run(run())
 
 
-async def order_of(admission, keys, arrival_turns):
+async def order_of(gate, keys, arrival_turns):
     order = []
 
     async def visit(key):
-        async with admission.enter(key, 6):
+        async with gate.reserve(Demand(key, 6)):
             order.append(key)
             await turns(20)
 
@@ -61,20 +65,20 @@ async def order_of(admission, keys, arrival_turns):
 
 
 async def test_questions_on_one_video_go_in_together():
-    assert await order_of(Admission(CAPACITY), "abcabcabc", 1) == "aaabbbccc"
+    assert await order_of(Gate(CAPACITY), "abcabcabc", 1) == "aaabbbccc"
 
 
 async def test_a_steady_stream_on_one_video_does_not_starve_another():
-    order = await order_of(Admission(CAPACITY, patience=5), "ab" + "a" * 50, 5)
+    order = await order_of(Gate(CAPACITY, max_overtakes=5), "ab" + "a" * 50, 5)
     assert order.index("b") == 1 + 5
 
 
 async def test_callers_take_turns():
-    admission, order = Admission(1), []
+    gate, order = Gate(1), []
 
     async def visit(caller):
         CALLER.set(caller)
-        async with admission.turn():
+        async with gate.reserve(Demand.one_slot()):
             order.append(caller)
             await turns(3)
 

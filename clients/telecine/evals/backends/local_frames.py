@@ -64,7 +64,7 @@ class LocalFrames:
 
     @asynccontextmanager
     async def _opened(self, source: Source) -> AsyncIterator[tuple["MediaReader", Path]]:
-        from telecine_media.errors import UserFacingError
+        from telecine_media.errors import InvalidRequest, OverLimit, UserFacingError
 
         try:
             reader, file = await self._start(), local_file(source)
@@ -75,8 +75,12 @@ class LocalFrames:
                 copy = Path(folder, "video")
                 await asyncio.to_thread(_unpack, file, copy)
                 yield reader, copy
+        except InvalidRequest as error:
+            raise RequestError("INVALID_ARGUMENT", str(error)) from error
+        except OverLimit as error:
+            raise RequestError("RESOURCE_EXHAUSTED", str(error)) from error
         except UserFacingError as error:
-            raise RequestError(error.code, str(error)) from error
+            raise RequestError("INTERNAL", str(error)) from error
 
     async def _start(self) -> "MediaReader":
         async with self._starting:

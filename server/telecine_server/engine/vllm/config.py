@@ -6,14 +6,13 @@ from typing import Any
 import torch
 from vllm.engine.arg_utils import AsyncEngineArgs
 
-from telecine_server.config import Settings
+from telecine_server.config import ServerConfig
 from telecine_server.engine.vllm.defaults import default_arguments
 from telecine_server.engine.vllm.worker_protocol import KERNELS, SHARED_TOKENS
 from telecine_server.errors import CannotStart
 from telecine_server.memory.plan import MemoryPlan
-from telecine_server.models.family import Family
+from telecine_server.models.adapter import ModelAdapter
 from telecine_server.models.lora import Lora
-from telecine_server.models.tower import TowerFamily
 
 _FIT_TO_MEMORY = -1
 _LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512
@@ -24,20 +23,15 @@ _REFUSED = "revision", "tokenizer", "logprobs_mode", "video_pruning_rate"
 
 
 def engine_config(
-    family: Family, settings: Settings, lora: Lora | None, memory: MemoryPlan | None
+    model: ModelAdapter, settings: ServerConfig, lora: Lora | None, memory: MemoryPlan | None
 ) -> Any:
-    runs_tower = isinstance(family, TowerFamily)
-    layers = getattr(family.config.get_text_config(), "layer_types", None) or ()
-    if family.device.type == "cpu" and "linear_attention" in layers:
-        if settings.dtype not in ("auto", "bfloat16"):
-            raise CannotStart("on a CPU, vLLM runs this model's linear attention only in bfloat16")
-        family.precision = family.precision._replace(language=torch.bfloat16)
+    runs_tower = model.tower is not None
     is_sharded = settings.vllm_options.get("tensor_parallel_size", 1) != 1
     kernels = settings.sampler != "vllm" and not is_sharded and not (lora and lora.changes_head)
     fixed: dict[str, Any] = {
-        "model": str(family.checkpoint.folder),
-        "served_model_name": family.checkpoint.name,
-        "dtype": family.precision.language,
+        "model": str(model.config.checkpoint.folder),
+        "served_model_name": model.config.checkpoint.name,
+        "dtype": _language_dtype(model),
         "max_model_len": settings.max_model_len or _FIT_TO_MEMORY,
         "trust_remote_code": settings.trust_remote_code,
         "worker_cls": "telecine_server.engine.vllm.worker.TelecineWorker",
@@ -75,3 +69,13 @@ def engine_config(
         largest = max(config.model_config.max_model_len, scheduler.max_num_batched_tokens)
         scheduler.encoder_cache_size = scheduler.max_num_encoder_input_tokens = largest
     return config
+
+
+def _language_dtype(model: ModelAdapter) -> torch.dtype:
+    config = model.config
+    layers = getattr(config.hf_config.get_text_config(), "layer_types", None) or ()
+    if config.device.type != "cpu" or "linear_attention" not in layers:
+        return config.precision.language
+    if config.options.dtype not in ("auto", "bfloat16"):
+        raise CannotStart("on a CPU, vLLM runs this model's linear attention only in bfloat16")
+    return torch.bfloat16

@@ -3,7 +3,7 @@
 import asyncio
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from telecine_server.config import Settings
+from telecine_server.config import DEFAULT_MAX_TOKENS, MAX_LOGPROBS, ServerConfig
 from telecine_server.engine.base import Engine, EngineRequest, Step
 from telecine_server.engine.vllm.config import engine_config
 from telecine_server.engine.vllm.items import (
@@ -27,12 +27,10 @@ from telecine_server.engine.vllm.items import (
 from telecine_server.engine.vllm.shared_tokens import SharedTensorPool
 from telecine_server.engine.vllm.worker_protocol import UNRANKED, wants_kernels
 from telecine_server.errors import CannotStart, InvalidRequest, Unavailable
-from telecine_server.limits import DEFAULT_MAX_TOKENS, MAX_LOGPROBS
 from telecine_server.memory.plan import MemoryPlan
-from telecine_server.models.family import Family
-from telecine_server.models.general import General
+from telecine_server.models.adapter import ModelAdapter
 from telecine_server.models.lora import Lora
-from telecine_server.scheduler import Admission
+from telecine_server.scheduler import Demand
 from telecine_server.single_flight import SingleFlight
 from telecine_server.timing import Stopwatch
 
@@ -40,76 +38,89 @@ _BURST_TOKENS = 32  # Waking a task for every token of every answer would fill t
 
 
 class VllmEngine(Engine):
+    """Runs the language model in vLLM's engine process, through an embedded AsyncLLM."""
+
     name = "vllm"
 
     def __init__(
-        self, family: Family, settings: Settings, lora: Lora | None, memory: MemoryPlan | None
+        self,
+        model: ModelAdapter,
+        settings: ServerConfig,
+        lora: Lora | None,
+        memory: MemoryPlan | None,
     ) -> None:
-        self._family = family
+        self._model = model
         try:
-            config = engine_config(family, settings, lora, memory)
+            config = engine_config(model, settings, lora, memory)
             self._llm = AsyncLLM.from_vllm_config(config)
         except CannotStart:
             raise
         except Exception as error:  # Each model's code in vLLM fails in its own way.
             reason = " ".join(f"{type(error).__name__}: {error}".split())[:300]
             raise CannotStart(f"vLLM cannot serve {settings.model}: {reason}") from error
-        if isinstance(family, General):
+        self.modalities = model.modalities
+        if model.passes_frames:
             processor = self._llm.renderer.mm_processor
-            family.modalities &= set(processor.info.supported_mm_limits if processor else ())
-        model, cache = config.model_config, config.cache_config
-        self.max_model_len = model.max_model_len
+            self.modalities = set(processor.info.supported_mm_limits if processor else ())
+        model_config, cache_config = config.model_config, config.cache_config
+        self.max_model_len, self.dtype = model_config.max_model_len, model_config.dtype
+        self.kv_cache_capacity = cache_config.kv_cache_size_tokens or self.max_model_len
+        self._block_size: int = cache_config.block_size
         self._has_kernels = wants_kernels(config)
-        self._lora = lora and LoRARequest("lora", 1, str(lora.folder))
+        self._lora = LoRARequest("lora", 1, str(lora.folder)) if lora else None
         # Linear and sliding-window layers keep their state only where some request's prompt ended.
-        self._needs_priming = cache.enable_prefix_caching and (
-            model.is_hybrid or model.get_sliding_window()
+        self._needs_priming = cache_config.enable_prefix_caching and (
+            model_config.is_hybrid or model_config.get_sliding_window()
         )
-        self._lender, self._primings = SharedTensorPool(), SingleFlight[int]()
+        self._shared_tensors = SharedTensorPool()
+        self._primings = SingleFlight[int]()
         self._last_prefix: Hashable = None
-        self._kv_cache = Admission(cache.kv_cache_size_tokens or self.max_model_len)
-        self._block_size: int = cache.block_size
         self._abandoning: set[asyncio.Task[None]] = set()
 
-    @asynccontextmanager
-    async def prepared(
-        self, request: EngineRequest, stopwatch: Stopwatch
-    ) -> AsyncIterator[EngineRequest]:
-        if isinstance(self._family, General) and request.visuals:
+    async def prepare(self, request: EngineRequest, stopwatch: Stopwatch) -> EngineRequest:
+        if self._model.passes_frames and request.mm_items:
             with stopwatch.stage("pixels"):
                 request = await self._processed(request)
         else:
             with stopwatch.stage("cache"):
                 items = [
-                    token_item(visual, await self._lender.lend(visual.key, visual.data))
-                    for visual in request.visuals
+                    token_item(item, await self._shared_tensors.lend(item.key, item.data))
+                    for item in request.mm_items
                 ]
-            request = replace(request, items=items)
+            request = replace(request, engine_items=items)
         prefix = _video_prefix(request)
-        key, length = _name(prefix), len(prefix.token_ids)
-        own = len(request.token_ids) - length + min(request.max_tokens, DEFAULT_MAX_TOKENS)
-        # Queries with no video share nothing, so none may go ahead as another's follower.
-        place = self._kv_cache.enter(key if length else object(), length, own + self._block_size)
-        async with stopwatch.waiting_for(place), AsyncExitStack() as held:
-            # With no other query since, nothing can have pushed the state out.
-            if self._needs_priming and length and key != self._last_prefix:
-                self._last_prefix = None
-                seat = await held.enter_async_context(
-                    self._primings.join(key, lambda: self._prime(prefix))
-                )
-                with stopwatch.stage("prefill" if seat.started_it else "wait"):
-                    cached = await seat.result
-                if seat.started_it:
-                    request = replace(request, cached_before=cached)
+        shared = len(prefix.token_ids)
+        own = len(request.token_ids) - shared + min(request.max_tokens, DEFAULT_MAX_TOKENS)
+        # Requests with no video share nothing, so each has a key of its own.
+        key = _name(prefix) if shared else object()
+        return replace(request, kv_demand=Demand(key, shared, own + self._block_size))
+
+    @asynccontextmanager
+    async def share_prefix(
+        self, request: EngineRequest, stopwatch: Stopwatch
+    ) -> AsyncIterator[EngineRequest]:
+        key, shared, _ = request.kv_demand
+        # With no other request since this video's last, nothing can have evicted its state.
+        if not (self._needs_priming and shared) or key == self._last_prefix:
             self._last_prefix = key
             yield request
+            return
+        self._last_prefix = None
+        prefix = _video_prefix(request)
+        async with self._primings.join(key, lambda: self._prime(prefix)) as flight:
+            with stopwatch.stage("prefill" if flight.is_leader else "wait"):
+                cached = await flight.result
+            self._last_prefix = key
+            yield replace(request, cached_before=cached) if flight.is_leader else request
 
     async def _processed(self, request: EngineRequest) -> EngineRequest:
+        """Has vLLM's own processor expand the prompt and turn the frames into pixels."""
         prompt = await asyncio.to_thread(
-            frame_prompt, request.token_ids, request.visuals, self._family.options
+            frame_prompt, request.token_ids, request.mm_items, self._model.config.options
         )
         try:
-            # Its other cache takes every item to reach the engine, in order, as ours need not.
+            # vLLM's default processor cache assumes that every item it sees reaches the engine, in
+            # order. Ours may be refused or reordered after this.
             (processed,) = await self._llm.renderer.render_cmpl_async([prompt], skip_mm_cache=True)
         except (ValueError, VLLMClientError) as error:
             raise _refusal(error) from error
@@ -119,9 +130,8 @@ class VllmEngine(Engine):
                 f"the prompt is too long: it has {len(token_ids)} tokens, and the model's context "
                 f"holds {self.max_model_len} with the answer"
             )
-        return replace(
-            request, token_ids=token_ids, items=processed_items(processed, request.visuals)
-        )
+        items = processed_items(processed, request.mm_items)
+        return replace(request, token_ids=token_ids, engine_items=items)
 
     async def _prime(self, prefix: EngineRequest) -> int:
         """Prefill up to the end of the video. Returns how much of that was already there."""
@@ -148,7 +158,7 @@ class VllmEngine(Engine):
             stream_interval=_BURST_TOKENS if request.in_bursts else None,
         )
         name, finished = uuid.uuid4().hex, False
-        prompt = engine_input(request.token_ids, request.items)
+        prompt = engine_input(request.token_ids, request.engine_items)
         outputs = self._llm.generate(prompt, sampling, name, lora_request=self._lora)
         try:
             async with aclosing(outputs):
@@ -191,17 +201,17 @@ def _refusal(error: Exception) -> InvalidRequest:
 
 def _video_prefix(request: EngineRequest) -> EngineRequest:
     """What the questions on a video share: the prompt through the mark that closes the last."""
-    items: Sequence[Item] = request.items
+    items: Sequence[Item] = request.engine_items
     end = max((item.end for item in items if item.is_video), default=-1) + 1
     if any(item.place.offset < end < item.end for item in items):
         end -= 1
     within = [item for item in items if item.end <= end]
-    return EngineRequest(request.token_ids[:end], (), max_tokens=1, items=within)
+    return EngineRequest(request.token_ids[:end], (), max_tokens=1, engine_items=within)
 
 
 def _name(prefix: EngineRequest) -> Hashable:
     """Two that collided would only be scheduled as one. vLLM hashes for itself what it shares."""
-    return *(item.key for item in prefix.items), hash(tuple(prefix.token_ids))
+    return *(item.key for item in prefix.engine_items), hash(tuple(prefix.token_ids))
 
 
 def _steps(output: Any) -> Iterator[Step]:

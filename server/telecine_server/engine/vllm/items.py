@@ -10,9 +10,9 @@ from PIL import Image
 from vllm.inputs.engine import mm_input, tokens_input
 from vllm.multimodal.inputs import MultiModalFieldConfig, MultiModalKwargsItems, PlaceholderRange
 
-from telecine_server.engine.base import VisualInput
+from telecine_server.engine.base import MultiModalItem
 from telecine_server.engine.vllm.shared_tokens import FIELD, SharedTokens
-from telecine_server.models.family import ModelOptions
+from telecine_server.models.config import ModelOptions
 
 
 class Item(NamedTuple):
@@ -39,15 +39,18 @@ def engine_input(token_ids: list[int], items: Sequence[Item]) -> Any:
     return mm_input(token_ids, MultiModalKwargsItems(dict(fields)), dict(keys), dict(places))
 
 
-def token_item(visual: VisualInput, shared: SharedTokens) -> Item:
+def token_item(visual: MultiModalItem, shared: SharedTokens) -> Item:
     """One item covers a whole video, with a mask over the text between its frames."""
     layout = visual.layout
+    assert visual.positions is not None
     # vLLM knows a video as one only where it has positions of its own.
-    modality = layout.kind if layout.fields else "image"
-    values = {name: value[None] for name, value in {FIELD: shared.handle, **layout.fields}.items()}
+    modality = visual.modality if layout.mm_kwargs else "image"
+    values = {
+        name: value[None] for name, value in {FIELD: shared.handle, **layout.mm_kwargs}.items()
+    }
     on_host = MultiModalFieldConfig.batched(modality, keep_on_cpu=True)
     fields = MultiModalKwargsItems.from_hf_inputs(values, dict.fromkeys(values, on_host))
-    first, last = int(visual.positions[0]) - layout.lead, int(visual.positions[-1])
+    first, last = int(visual.positions[0]) - layout.leading_tokens, int(visual.positions[-1])
     is_embed = np.zeros(last + 1 - first, bool)
     is_embed[visual.positions - first] = True
     place = PlaceholderRange(
@@ -57,14 +60,14 @@ def token_item(visual: VisualInput, shared: SharedTokens) -> Item:
 
 
 def frame_prompt(
-    token_ids: list[int], visuals: Sequence[VisualInput], options: ModelOptions
+    token_ids: list[int], visuals: Sequence[MultiModalItem], options: ModelOptions
 ) -> Any:
     """What vLLM's own processor takes. The ids spare it hashing pixels to look in its cache."""
     data, ids = defaultdict[str, list[Any]](list), defaultdict[str, list[str]](list)
     for visual in visuals:
         frames, layout = visual.data.cpu().numpy(), visual.layout
         if layout.kind == "video" and not layout.as_images:
-            data["video"].append((frames, {**layout.fields, "do_sample_frames": False}))
+            data["video"].append((frames, {**layout.mm_kwargs, "do_sample_frames": False}))
             ids["video"].append(visual.key)
         else:
             data["image"] += map(Image.fromarray, frames)
@@ -80,7 +83,7 @@ def frame_prompt(
     }
 
 
-def processed_items(processed: Any, visuals: Sequence[VisualInput]) -> list[Item]:
+def processed_items(processed: Any, visuals: Sequence[MultiModalItem]) -> list[Item]:
     # Which of the images are a video's frames.
     are_frames = [
         visual.layout.kind == "video"

@@ -58,8 +58,8 @@ class SharedTensorPool:
         if shared is None:
             async with self._flights.join(
                 key, lambda: asyncio.to_thread(SharedTokens, tokens)
-            ) as seat:
-                shared = self._alive[key] = await seat.result
+            ) as flight:
+                shared = self._alive[key] = await flight.result
         self._recent.pop(key, None)
         while len(self._recent) > _IDLE_COUNT or (
             sum(each.nbytes for each in self._recent.values()) > _IDLE_BYTES

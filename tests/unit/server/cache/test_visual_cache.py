@@ -27,7 +27,7 @@ def hold(cache, key, make=None):
     async def at_once():
         return tokens_of(key)
 
-    return cache.hold(key, make or at_once, Stopwatch())
+    return cache.pin(key, make or at_once, Stopwatch())
 
 
 async def source_of(cache, key, make=None):

@@ -1,10 +1,10 @@
 import pytest
 import torch
 
-from telecine_server.models.family import ModelOptions
-from telecine_server.models.load import load_family
+from telecine_server.models.config import ModelOptions
+from telecine_server.models.registry import load_adapter
 
 
 @pytest.fixture(scope="session")
-def family(tiny_model):
-    return load_family(str(tiny_model), torch.device("cpu"), ModelOptions("float32"))
+def model(tiny_model):
+    return load_adapter(str(tiny_model), torch.device("cpu"), ModelOptions("float32"))

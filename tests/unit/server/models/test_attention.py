@@ -6,8 +6,8 @@ from transformers import SmolVLMVisionConfig
 from transformers.models.smolvlm.modeling_smolvlm import SmolVLMVisionTransformer
 
 from telecine_server.models.attention import SDPA, VARLEN, choose_attention, register_varlen
-from telecine_server.models.family import ModelOptions
-from telecine_server.models.load import load_family
+from telecine_server.models.config import ModelOptions
+from telecine_server.models.registry import load_adapter
 from tests.support.media import plain_index
 from tests.support.tiny_families import write_family
 
@@ -65,10 +65,10 @@ def test_flash_attn_itself():
 @pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl", "internvl"])
 def test_each_familys_tower_makes_one_call_a_layer(tmp_path, monkeypatch, name):
     def tokens():
-        family = load_family(str(tmp_path), CPU, ModelOptions("float32"))
-        layout = family.video_layout(plain_index([0, 10, 20, 30]), [0, 1, 2, 3], (160, 192))
+        model = load_adapter(str(tmp_path), CPU, ModelOptions("float32"))
+        layout = model.planner.video_layout(plain_index([0, 10, 20, 30]), [0, 1, 2, 3], (160, 192))
         torch.manual_seed(0)
-        return family.encode(torch.randn(4, 1, 3, *layout.steps.patch), layout)
+        return model.tower.encode(torch.randn(4, 1, 3, *layout.steps.patch), layout)
 
     write_family(name, tmp_path)
     expected, calls = tokens(), []

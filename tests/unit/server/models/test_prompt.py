@@ -2,48 +2,48 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from telecine_server.choices import Choices
 from telecine_server.errors import InvalidRequest
-from telecine_server.inputs.prompt import PromptBuilder, Turn
+from telecine_server.outputs.choices import Choices
+from tests.support.plans import builder_of, prompt_of
 
 CONTROLS = ["<image>", "<video>", "<end_of_utterance>", "<|im_start|>", "<row_1_col_1>"]
 TEXT = st.text(st.characters(codec="utf-8") | st.sampled_from(" \n<>|{}%:"), max_size=40)
 
 
 @pytest.fixture(scope="module")
-def prompts(family):
-    return PromptBuilder(family)
+def prompts(model):
+    return builder_of(model)
 
 
 @given(st.lists(st.tuples(st.sampled_from(["user", "assistant", "system"]), TEXT), min_size=1))
-def test_token_ids_are_the_processors(family, prompts, turns):
+def test_token_ids_are_the_processors(model, turns):
     messages = [{"role": r, "content": [{"type": "text", "text": text}]} for r, text in turns]
-    expected = family.processor.apply_chat_template(
+    expected = model.template.processor.apply_chat_template(
         messages, add_generation_prompt=True, tokenize=True
     )
-    assert prompts.build([Turn(role, [text]) for role, text in turns]).token_ids == expected[0]
+    assert prompt_of(model, [(role, [text]) for role, text in turns]).token_ids == expected[0]
 
 
 @given(st.sampled_from(CONTROLS), st.integers(0, 20))
-def test_typed_control_tokens_stay_text_even_across_parts(family, prompts, control, cut):
-    image = family.image_layout(100, 100)
-    typed = prompts.build([Turn("user", [image, control[:cut], control[cut:]])])
-    harmless = prompts.build([Turn("user", [image, "hello"])])
-    special = set(family.processor.tokenizer.added_tokens_decoder)
+def test_typed_control_tokens_stay_text_even_across_parts(model, prompts, control, cut):
+    image = model.planner.image_layout(100, 100)
+    typed = prompt_of(model, [("user", [image, control[:cut], control[cut:]])])
+    harmless = prompt_of(model, [("user", [image, "hello"])])
+    special = set(model.template.processor.tokenizer.added_tokens_decoder)
     assert [t for t in typed.token_ids if t in special] == [
         t for t in harmless.token_ids if t in special
     ]
     assert control in prompts.tokenizer.decode(typed.token_ids, skip_special_tokens=True)
 
 
-def test_each_image_gets_its_own_positions(family, prompts):
-    layouts = [family.image_layout(400, 100), family.image_layout(100, 100)]
-    prompt = prompts.build([Turn("user", [layouts[0], "and", layouts[1]])])
-    first, second = prompt.visual_positions
+def test_each_image_gets_its_own_positions(model):
+    layouts = [model.planner.image_layout(400, 100), model.planner.image_layout(100, 100)]
+    prompt = prompt_of(model, [("user", [layouts[0], "and", layouts[1]])])
+    first, second = (positions["image"] for positions in prompt.embed_positions)
     assert [len(first), len(second)] == [5 * 64, 17 * 64]
     assert first[-1] < second[0]
     assert {prompt.token_ids[position] for position in [*first, *second]} == {
-        *family.visual_token_ids
+        model.template.embed_token_ids["image"]
     }
 
 

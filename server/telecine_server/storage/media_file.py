@@ -9,13 +9,15 @@ from typing import TypeVar
 from blake3 import blake3
 
 from telecine_media.signature import Signature
-from telecine_server.errors import Changed, NotFound, UserFacingError
+from telecine_server.errors import FileChanged, NotFound, UserFacingError
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class MediaFile:
+    """A file on this host, with the hash of its bytes as its id."""
+
     id: str
     path: Path
     signature: Signature | None = None  # Uploads have none: only the server writes them.
@@ -27,7 +29,7 @@ class MediaFile:
             return False
 
     async def if_unchanged(self, reading: Awaitable[T]) -> T:
-        """The reading's result, which may be kept under the file's id."""
+        """Awaits a read of the file, and returns its result only if the file still has its id."""
         try:
             result = await reading
         except UserFacingError:
@@ -40,7 +42,7 @@ class MediaFile:
 
     def _check(self) -> None:
         if not self.is_unchanged():
-            raise Changed(f"{self.path.name} changed while it was being read")
+            raise FileChanged(f"{self.path.name} changed while it was being read")
 
 
 def hash_file(path: Path) -> str:

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
-from telecine_server.answer_text import AnswerText
+from telecine_server.outputs.detokenizer import IncrementalDetokenizer
 from tests.support.tiny_model import REAL_MODEL
 
 
@@ -17,12 +17,12 @@ def tokenizer():
 
 
 def write(tokenizer, generated, stops=(), prompt="Assistant:"):
-    text, shown = AnswerText(tokenizer, tokenizer.encode(prompt).ids, stops), ""
+    text, shown = IncrementalDetokenizer(tokenizer, tokenizer.encode(prompt).ids, stops), ""
     for token in tokenizer.encode(generated).ids:
         shown += text.add(token)
         if text.stopped:
             break
-    return shown + text.held, text.thinking
+    return shown + text.pending, text.thinking
 
 
 @given(

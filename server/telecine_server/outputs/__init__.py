@@ -1,0 +1,1 @@
+"""Turns the engine's tokens into a result."""
