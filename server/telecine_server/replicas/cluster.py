@@ -29,9 +29,8 @@ def ray_actors(address: str | None, replicas: int, gpus_each: int) -> Iterator[l
             if address:
                 _join(address)
             else:
-                _start_private(
-                    replicas, stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-"))
-                )
+                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="ray-"))
+                _start_private(replicas, folder)
         except Exception as error:  # Ray also raises plain Exceptions.
             what = f"join the Ray cluster at {address}" if address else "start Ray"
             raise CannotStart(f"cannot {what}: {error}") from error

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import signal
 import ssl
 import subprocess
 import sys
@@ -12,16 +11,18 @@ from urllib.error import HTTPError
 
 import psutil
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 
 from telecine import Client, Credentials, RequestError
 from telecine.demo.local_server import local_server
 from tests.support.access import TOKEN, certificate, scrape
-from tests.support.evals import load, part_way, records, results
+from tests.support.metrics import MetricsPage
 from tests.support.servers import eventually
 from tests.support.two_hosts import ray_cluster, two_hosts
 
-pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
+pytestmark = [
+    pytest.mark.full,
+    pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl"),
+]
 
 ENV = os.environ | {
     "TRITON_INTERPRET": "0",
@@ -40,8 +41,8 @@ def cluster():
 
 
 @pytest.fixture(scope="module")
-def fleet(cluster, small_model, tmp_path_factory):
-    folder, head = tmp_path_factory.mktemp("fleet"), cluster.hosts[0]
+def supervisor(cluster, tiny_model, tmp_path_factory):
+    folder, head = tmp_path_factory.mktemp("server"), cluster.hosts[0]
     authority = certificate(folder, "authority")
     cert, key = certificate(folder, "server", authority, head.address)
     options = [
@@ -54,23 +55,28 @@ def fleet(cluster, small_model, tmp_path_factory):
     context.check_hostname = False
     env = ENV | {"TELECINE_TOKEN": TOKEN}
     with (
-        local_server(str(small_model), *options, env=env, under=head.enter) as server,
+        local_server(str(tiny_model), *options, env=env, under=head.enter) as started,
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("TELECINE_TOKEN", TOKEN)
         patch.setenv("TELECINE_TLS_CA", str(authority[0]))
-        yield SimpleNamespace(**server._asdict(), tls=context, hosts=cluster.hosts)
+        yield SimpleNamespace(**started._asdict(), tls=context, hosts=cluster.hosts)
 
 
-def pages(fleet):
-    """As Prometheus finds them."""
-    found = json.loads(scrape(fleet.metrics_url.replace("/metrics", "/targets"), TOKEN, fleet.tls))
+def targets(supervisor):
+    """The URLs of the replicas' metrics pages, as Prometheus finds them."""
+    found = json.loads(
+        scrape(supervisor.metrics_url.replace("/metrics", "/targets"), TOKEN, supervisor.tls)
+    )
     return [f"{each['labels']['__scheme__']}://{each['targets'][0]}/metrics" for each in found]
 
 
-def metric(fleet, page, name):
-    families = text_string_to_metric_families(scrape(page, TOKEN, fleet.tls))
-    return sum(s.value for family in families for s in family.samples if s.name == name)
+def metrics(supervisor, url):
+    return MetricsPage(scrape(url, TOKEN, supervisor.tls))
+
+
+def restarts(supervisor):
+    return metrics(supervisor, supervisor.metrics_url).total("telecine_replica_restarts_total")
 
 
 def replicas_on(host):
@@ -78,15 +84,6 @@ def replicas_on(host):
     return [each for each in processes if "telecine_server.replicas.replica" in each.cmdline()]
 
 
-def wait_until_whole(fleet, restarts):
-    def is_whole():
-        counted = metric(fleet, fleet.metrics_url, "telecine_replica_restarts_total")
-        return counted == restarts and len(pages(fleet)) == 2
-
-    eventually(is_whole, 180)
-
-
-@pytest.mark.full
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
@@ -94,8 +91,8 @@ def wait_until_whole(fleet, restarts):
         (["--replicas=3", "--tensor-parallel=2"], "room for 2 of the 3 replicas"),
     ],
 )
-def test_what_the_cluster_cannot_do_is_refused(cluster, small_model, options, cause):
-    command = [*cluster.hosts[0].enter, sys.executable, "-m", "telecine", "serve", small_model]
+def test_what_the_cluster_cannot_do_is_refused(cluster, tiny_model, options, cause):
+    command = [*cluster.hosts[0].enter, sys.executable, "-m", "telecine", "serve", tiny_model]
     run = subprocess.run(
         [*command, *cluster.options, *options], env=ENV, capture_output=True, text=True
     )
@@ -104,34 +101,27 @@ def test_what_the_cluster_cannot_do_is_refused(cluster, small_model, options, ca
     assert "Traceback" not in run.stderr
 
 
-def test_the_answers_are_one_servers_and_each_video_is_decoded_once(fleet, exam, cli, run):
-    shown = cli(*exam.command(run, fleet.address))
-    assert results(run) == exam.answers[3]
-    assert len({(record["group"], record["replica"]) for record in records(run)}) == 12
-
-    shares = load(run)["throughput"]["replicas"]
-    assert list(shares) == ["replica 0", "replica 1"]
-    decodes = [metric(fleet, page, "telecine_decodes_total") for page in pages(fleet)]
-    assert decodes == [share["groups"] for share in shares.values()]
-    assert sum(decodes) == 12
-    uploaded = sum(metric(fleet, page, "telecine_uploaded_bytes_total") for page in pages(fleet))
-    assert uploaded == sum(video.stat().st_size for video in exam.videos)
-    for report in shown.stdout, (run / "report.html").read_text(), (run / "report.md").read_text():
-        assert "replica 1" in report
+def test_the_answers_are_one_servers_and_each_video_is_decoded_once(supervisor, workload, cli, run):
+    workload.check_a_cold_run(
+        cli,
+        run,
+        supervisor.address,
+        lambda: [metrics(supervisor, url) for url in targets(supervisor)],
+    )
 
 
-def test_each_host_has_a_replica_with_its_own_gpu_behind_the_token(fleet):
-    for host, page in zip(fleet.hosts, pages(fleet), strict=True):
+def test_each_host_has_a_replica_with_its_own_gpu_behind_the_token(supervisor):
+    for host, page in zip(supervisor.hosts, targets(supervisor), strict=True):
         (replica,) = replicas_on(host)
         assert replica.environ()["CUDA_VISIBLE_DEVICES"] in ("0", "1")
         assert TOKEN not in str(replica.cmdline()) + str(replica.environ())
         assert page.startswith(f"https://{host.address}:")
         with pytest.raises(HTTPError, match="401"):
-            scrape(page, "wrong", fleet.tls)
-    with Client(fleet.address) as client:
-        assert client.info().replicas == [":7000", f"{fleet.hosts[1].address}:7002"]
+            scrape(page, "wrong", supervisor.tls)
+    with Client(supervisor.address) as client:
+        assert client.info().replicas == [":7000", f"{supervisor.hosts[1].address}:7002"]
     with (
-        Client(f"tls://{fleet.hosts[0].address}:7000", Credentials(token=None)) as stranger,
+        Client(f"tls://{supervisor.hosts[0].address}:7000", Credentials(token=None)) as stranger,
         pytest.raises(RequestError, match="needs a token"),
     ):
         stranger.info()
@@ -141,7 +131,7 @@ def kill_server(host):
     replicas_on(host)[0].kill()
 
 
-def kill_keeper(host):
+def kill_actor(host):
     replicas_on(host)[0].parent().kill()
 
 
@@ -149,23 +139,12 @@ def kill_host(host):
     host.kill()
 
 
-@pytest.mark.parametrize(
-    "kill",
-    [kill_server, *(pytest.param(way, marks=pytest.mark.full) for way in (kill_keeper, kill_host))],
-)
-def test_killing_a_replica_in_mid_run_loses_nothing(fleet, exam, run, kill):
-    restarts = metric(fleet, fleet.metrics_url, "telecine_replica_restarts_total")
-    victim = next(host for host in reversed(fleet.hosts) if replicas_on(host))
-    if kill is kill_host and victim is fleet.hosts[0]:
+@pytest.mark.parametrize("kill", [kill_server, kill_actor, kill_host])
+def test_killing_a_replica_in_mid_run_loses_nothing(supervisor, workload, cli, run, kill):
+    before = restarts(supervisor)
+    victim = next(host for host in reversed(supervisor.hosts) if replicas_on(host))
+    if kill is kill_host and victim is supervisor.hosts[0]:
         pytest.skip("Ray has moved both replicas to its head")
-    with part_way(exam.command(run, fleet.address, frames=4, at_once=1), run, 4) as client:
-        client.send_signal(signal.SIGSTOP)
-        assert len(records(run)) < 30
-        kill(victim)
-        client.send_signal(signal.SIGCONT)
-        assert client.wait(120) == 0
-        assert b"whose work moves to the others" in client.stderr.read()
-    assert len(records(run)) == len({record["id"] for record in records(run)}) == 36
-    assert results(run) == exam.answers[4]
-    wait_until_whole(fleet, restarts + 1)
-    assert sum(len(replicas_on(host)) for host in fleet.hosts) == 2
+    workload.check_a_run_that_loses_a_replica(cli, run, supervisor.address, lambda: kill(victim))
+    eventually(lambda: restarts(supervisor) == before + 1 and len(targets(supervisor)) == 2, 180)
+    assert sum(len(replicas_on(host)) for host in supervisor.hosts) == 2

@@ -61,7 +61,7 @@ class Endpoint:
         )
 
     async def _drop_openai_headers(self, request: httpx2.Request) -> None:
-        """Keeps from other hosts the headers that the library reads from OpenAI's variables."""
+        """Removes the headers that come from OPENAI_* variables, unless the host is OpenAI."""
         if self._host != OPENAI_HOST:
             custom = os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()
             for line in "OpenAI-Organization", "OpenAI-Project", "Authorization", *custom:
@@ -164,7 +164,7 @@ class Endpoint:
         return answer
 
     def _body(self, query: Query, messages: list[ChatCompletionMessageParam]) -> dict[str, Any]:
-        """Builds the body here, because `--extra-body` can remove a field and `create` cannot."""
+        """Builds a raw body, since the library's `extra_body` cannot remove a field."""
         length_field = "max_completion_tokens" if self._host == OPENAI_HOST else "max_tokens"
         fields = chat.encode_options(query, length_field, self._is_vllm_like)
         fields |= {**self._target.extra_body, "model": self._info.model, "messages": messages}
