@@ -23,10 +23,10 @@ class Placement(NamedTuple):
 class LaunchSpec(BaseModel):
     """What a replica's process reads from its standard input."""
 
-    settings: ServerConfig
+    config: ServerConfig
     token: str | None = Field(repr=False)
     working_directory: str
-    index_on_host: int  # From 0, among the settings' replicas_on_host.
+    index_on_host: int  # From 0, among the replicas on this host.
     gpus_on_host: list[str | None]  # The first GPU of each of those replicas.
 
 

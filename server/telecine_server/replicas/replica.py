@@ -50,7 +50,7 @@ def main() -> None:
         report(LaunchResult(grpc_port=ready.grpc.port, metrics_port=ready.metrics.port, info=info))
 
     try:
-        app.serve(spec.settings, announce)
+        app.serve(spec.config, announce)
     except (UserFacingError, OSError) as error:
         with suppress(BrokenPipeError):  # The actor stops reading once the server is ready.
             report(LaunchResult(error=str(error)))

@@ -36,26 +36,26 @@ class ReplicaConfig:
     first_port: int | None
 
 
-def serve(settings: ServerConfig, replica_config: ReplicaConfig) -> None:
+def serve(config: ServerConfig, replica_config: ReplicaConfig) -> None:
     app.prepare_process()
-    asyncio.run(_serve(settings, replica_config))
+    asyncio.run(_serve(config, replica_config))
 
 
-async def _serve(settings: ServerConfig, replica_config: ReplicaConfig) -> None:
-    auth = AuthConfig.load(settings)
-    listener = GrpcListener(settings, auth)
+async def _serve(config: ServerConfig, replica_config: ReplicaConfig) -> None:
+    auth = AuthConfig.load(config)
+    listener = GrpcListener(config, auth)
     discovery = DiscoveryService(replica_config.replicas)
     stdout = sys.stdout
     gpus = 1
     for kind in "tensor", "pipeline":
-        gpus *= settings.vllm_options.get(f"{kind}_parallel_size", 1)
+        gpus *= config.vllm_options.get(f"{kind}_parallel_size", 1)
     with (
-        serve_metrics(settings.metrics, auth, discovery.targets) as metrics_page,
+        serve_metrics(config.metrics, auth, discovery.targets) as metrics_page,
         redirect_stdout(sys.stderr),  # Ray prints its notices there.
         ray_actors(replica_config.ray_address, replica_config.replicas, gpus) as actors,
     ):
         supervisor = Supervisor(
-            settings, replica_config.first_port, auth, discovery, listener.address, metrics_page
+            config, replica_config.first_port, auth, discovery, listener.address, metrics_page
         )
         stopping = asyncio.create_task(app.stop_signal().wait())
         starting = asyncio.create_task(supervisor.start(actors))
@@ -81,7 +81,7 @@ class Supervisor:
 
     def __init__(
         self,
-        settings: ServerConfig,
+        config: ServerConfig,
         first_port: int | None,
         auth: AuthConfig,
         discovery: DiscoveryService,
@@ -90,7 +90,7 @@ class Supervisor:
     ) -> None:
         import ray
 
-        self._settings = settings
+        self._config = config
         self._first_port = first_port
         self._auth = auth
         self._discovery = discovery
@@ -127,7 +127,7 @@ class Supervisor:
         for task in self._monitors:
             task.cancel()
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.drain_seconds + _SHUTDOWN_SECONDS):
+            async with asyncio.timeout(self._config.drain_seconds + _SHUTDOWN_SECONDS):
                 stops = (actor.stop.remote() for actor in self._actors)
                 await asyncio.gather(*stops, return_exceptions=True)
 
@@ -170,15 +170,15 @@ class Supervisor:
         if self._first_port:
             grpc_port = self._first_port + 2 * number
             metrics_port = grpc_port + 1
-        settings = replace(
-            self._settings,
+        config = replace(
+            self._config,
             listen=f"{grpc_host}:{grpc_port}",
             metrics=f"{metrics_host}:{metrics_port}",
             token_file=None,
-            scheduler=replace(self._settings.scheduler, replicas_on_host=len(on_host)),
+            scheduler=replace(self._config.scheduler, replicas_on_host=len(on_host)),
         )
         return LaunchSpec(
-            settings=settings,
+            config=config,
             token=self._auth.token,
             working_directory=str(Path.cwd()),
             index_on_host=on_host.index(number),

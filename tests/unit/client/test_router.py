@@ -226,6 +226,19 @@ async def test_listed_replicas_keep_their_files_when_their_addresses_change(make
     assert await by_call(router) == {key: addresses[name] for key, name in homes(addresses).items()}
 
 
+async def test_listed_replicas_are_reached_over_tls_if_their_list_was():
+    seed, opened = "tls://front:9", {}
+
+    def connect(address, via):
+        opened[address] = via
+        return FakeServer(address, replace(INFO, replicas=[":1", "b:2"] if address == seed else []))
+
+    replica_set = ReplicaSet([seed], connect, reconnect_seconds=0)
+    await replica_set.ready()
+    replica_set.close()
+    assert opened == dict.fromkeys([seed, "tls://front:1", "tls://b:2"], seed)
+
+
 async def test_cancelling_a_run_cancels_its_work_and_starts_no_more(make_router):
     started, cancelled = [], []
 
