@@ -22,7 +22,6 @@ _MAX_THUMBNAILS = 64
 _MAX_THUMBNAIL_SIDE = 1024
 _DEFAULT_THUMBNAIL_SIDE = 192
 _THUMBNAIL_QUALITY = 70
-_THUMBNAIL_VIDEOS_AT_ONCE = 2
 
 
 class FramesReport(TypedDict):
@@ -84,32 +83,23 @@ async def sample_jpegs(
     return plan, await _read_jpegs(reader, path, index, plan.frame_indices, size, quality)
 
 
-class Thumbnails:
-    """Makes small JPEGs of chosen frames, which show people what a model saw."""
-
-    def __init__(self, reader: MediaReader) -> None:
-        self._reader = reader
-        self._slots = asyncio.Semaphore(_THUMBNAIL_VIDEOS_AT_ONCE)
-
-    async def make(self, path: Path, indices: Sequence[int], max_side: int) -> list[bytes]:
-        """Returns one JPEG for each index, in the same order. A `max_side` of 0 is the default."""
-        if not 1 <= len(indices) <= _MAX_THUMBNAILS or max_side > _MAX_THUMBNAIL_SIDE:
-            raise InvalidRequest(
-                f"ask for 1 to {_MAX_THUMBNAILS} frames, "
-                f"of at most {_MAX_THUMBNAIL_SIDE} pixels a side"
-            )
-        async with self._slots:
-            index = await self._reader.index(path)
-            if max(indices) >= index.frame_count:
-                raise InvalidRequest(f"no frame {max(indices)}: the video has {index.frame_count}")
-            sides = index.track.width, index.track.height
-            scale = min((max_side or _DEFAULT_THUMBNAIL_SIDE) / max(sides), 1)
-            width, height = (max(round(side * scale), 1) for side in sides)
-            wanted = sorted(set(indices))
-            jpegs = await _read_jpegs(
-                self._reader, path, index, wanted, (width, height), _THUMBNAIL_QUALITY
-            )
-        return [jpegs[wanted.index(frame)] for frame in indices]
+async def thumbnails(
+    reader: MediaReader, path: Path, indices: Sequence[int], max_side: int
+) -> list[bytes]:
+    """Returns a small JPEG for each index, in the same order. A `max_side` of 0 is the default."""
+    if not 1 <= len(indices) <= _MAX_THUMBNAILS or max_side > _MAX_THUMBNAIL_SIDE:
+        raise InvalidRequest(
+            f"ask for 1 to {_MAX_THUMBNAILS} frames, of at most {_MAX_THUMBNAIL_SIDE} pixels a side"
+        )
+    index = await reader.index(path)
+    if max(indices) >= index.frame_count:
+        raise InvalidRequest(f"no frame {max(indices)}: the video has {index.frame_count}")
+    sides = index.track.width, index.track.height
+    scale = min((max_side or _DEFAULT_THUMBNAIL_SIDE) / max(sides), 1)
+    width, height = (max(round(side * scale), 1) for side in sides)
+    wanted = sorted(set(indices))
+    jpegs = await _read_jpegs(reader, path, index, wanted, (width, height), _THUMBNAIL_QUALITY)
+    return [jpegs[wanted.index(frame)] for frame in indices]
 
 
 async def _read_jpegs(

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 import torch
 
-from telecine_media.export import Thumbnails
 from telecine_media.reader import MediaReader, open_reader
 from telecine_server import metrics
 from telecine_server.asr.transcripts import Transcripts
@@ -51,9 +50,9 @@ class Components:
     info: ServerInfo
     scheduler: Scheduler
     store: MediaStore
+    reader: MediaReader
     pipeline: Pipeline
     transcripts: Transcripts
-    thumbnails: Thumbnails
     engine: Engine
 
 
@@ -100,10 +99,9 @@ async def assemble(
                 info = describe_server(config, model, lora, engine, reader.video_decoders)
             speech_bytes = memory.speech if memory else 0
             transcripts = Transcripts(
-                config.speech_model, config.cache_dir, reader, device, speech_bytes
+                config.speech_model, config.cache_dir, reader, scheduler, device, speech_bytes
             )
-            thumbnails = Thumbnails(reader)
-            yield Components(info, scheduler, store, pipeline, transcripts, thumbnails, engine)
+            yield Components(info, scheduler, store, reader, pipeline, transcripts, engine)
 
 
 def make_encoders(model: ModelAdapter, memory: MemoryPlan | None) -> dict[Modality, Encoder]:

@@ -33,6 +33,9 @@ class SchedulerConfig:
     # For running requests' embeddings. The engine's copy of them takes as much again.
     host_memory_share: float = 0.2
     max_concurrent_decodes: int = 4
+    # One video's audio is decoded while another's is transcribed.
+    max_concurrent_transcriptions: int = 2
+    max_concurrent_previews: int = 2
     replicas_on_host: int = 1  # They divide the host's memory.
 
 

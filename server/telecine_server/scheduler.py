@@ -47,6 +47,8 @@ class Scheduler:
         self._host_memory = Gate(round(own_bytes))
         self._decodes = Gate(config.max_concurrent_decodes)
         self._kv_cache = Gate(kv_cache_capacity)
+        self._transcriptions = Gate(config.max_concurrent_transcriptions)
+        self._previews = Gate(config.max_concurrent_previews)
 
     def stream_slots(self) -> asyncio.Semaphore:
         """Returns a new limit on the requests that one stream may have unanswered."""
@@ -81,6 +83,14 @@ class Scheduler:
     def reserve_kv_cache(self, demand: Demand, stopwatch: Stopwatch) -> Reservation:
         """Reserves room in the engine, so that no video's prefill is evicted while it is in use."""
         return stopwatch.waiting_for(self._kv_cache.reserve(demand))
+
+    # The other calls that decode have one gate each.
+
+    def reserve_transcription_slot(self) -> Reservation:
+        return self._transcriptions.reserve(Demand.one_slot())
+
+    def reserve_preview_slot(self) -> Reservation:
+        return self._previews.reserve(Demand.one_slot())
 
 
 @dataclass(eq=False)

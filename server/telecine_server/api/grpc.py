@@ -5,6 +5,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
 
+from telecine_media.export import thumbnails
 from telecine_proto import pb, rpc
 from telecine_server.api.protobuf import (
     decode_request,
@@ -27,8 +28,8 @@ class InferenceService(rpc.InferenceServiceServicer):
     def __init__(self, components: Components) -> None:
         self._info = encode_server_info(components.info)
         self._scheduler, self._pipeline = components.scheduler, components.pipeline
-        self._store = components.store
-        self._transcripts, self._thumbnails = components.transcripts, components.thumbnails
+        self._store, self._reader = components.store, components.reader
+        self._transcripts = components.transcripts
 
     async def GetServerInfo(
         self, request: pb.GetServerInfoRequest, context: Context
@@ -72,8 +73,10 @@ class InferenceService(rpc.InferenceServiceServicer):
         async with (
             call("PreviewFrames", context),
             self._store.open(decode_source(request.media)) as file,
+            self._scheduler.reserve_preview_slot(),
         ):
-            images = await self._thumbnails.make(file.path, request.frame_indices, request.max_side)
+            indices, max_side = request.frame_indices, request.max_side
+            images = await thumbnails(self._reader, file.path, indices, max_side)
             return pb.PreviewFramesResponse(pictures=images)
 
     async def Transcribe(

@@ -1,8 +1,11 @@
 """A transcript's timed segments, and the JSON in which the cache stores them."""
 
 from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, ClassVar
 
-from pydantic import ConfigDict, TypeAdapter, with_config
+if TYPE_CHECKING:
+    from pydantic import TypeAdapter
 
 
 @dataclass(frozen=True)
@@ -14,21 +17,26 @@ class SpeechSegment:
     text: str = ""
 
 
-@with_config(ConfigDict(extra="forbid"))
 @dataclass(frozen=True)
 class _StoredTranscript:
     """A file in `transcripts-v1`. As in protobuf's JSON, zero and empty fields are left out."""
 
+    __pydantic_config__: ClassVar = {"extra": "forbid"}
+
     segments: list[SpeechSegment] = field(default_factory=list)
 
 
-_STORED = TypeAdapter(_StoredTranscript)
+@cache
+def _stored() -> "TypeAdapter[_StoredTranscript]":
+    from pydantic import TypeAdapter  # A server that transcribes nothing can do without it.
+
+    return TypeAdapter(_StoredTranscript)
 
 
 def dump_segments(segments: list[SpeechSegment]) -> bytes:
-    return _STORED.dump_json(_StoredTranscript(segments), indent=2, exclude_defaults=True)
+    return _stored().dump_json(_StoredTranscript(segments), indent=2, exclude_defaults=True)
 
 
 def load_segments(stored: bytes) -> list[SpeechSegment]:
     """Raises ValueError if the file is damaged."""
-    return _STORED.validate_json(stored).segments
+    return _stored().validate_json(stored).segments

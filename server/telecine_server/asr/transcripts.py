@@ -18,6 +18,7 @@ from telecine_server.asr.segments import SpeechSegment, dump_segments, load_segm
 from telecine_server.asr.windows import windows
 from telecine_server.errors import CannotStart
 from telecine_server.models.checkpoint import Checkpoint, digest
+from telecine_server.scheduler import Scheduler
 from telecine_server.single_flight import Memo, SingleFlight
 from telecine_server.storage.folder import Folder
 from telecine_server.storage.media_file import MediaFile
@@ -30,7 +31,6 @@ log = logging.getLogger(__name__)
 
 FOLDER = "transcripts-v1"  # Raise the version when the format or the transcribing changes.
 _FOLDER_BYTES = 10**9  # Over ten thousand hours of speech.
-_AT_ONCE = 2  # One video's audio is decoded while another's is transcribed.
 
 
 @dataclass(frozen=True)
@@ -53,14 +53,14 @@ class Transcripts:
         model: str,
         cache_dir: Path,
         reader: MediaReader,
+        scheduler: Scheduler,
         device: torch.device,
         device_bytes: int,
     ) -> None:
         self._name, self._cache_dir, self._reader, self._device = model, cache_dir, reader, device
-        self._device_bytes = device_bytes
+        self._scheduler, self._device_bytes = scheduler, device_bytes
         self._identities = Memo[tuple[Path, str]](1)
         self._flights = SingleFlight[list[SpeechSegment]]()
-        self._slots = asyncio.Semaphore(_AT_ONCE)
         self._thread = ThreadPoolExecutor(1, "speech")
         self._whisper: Whisper | None = None
         self._made, self._found = map(metrics.TRANSCRIPTS.labels, ("made", "disk"))
@@ -94,7 +94,7 @@ class Transcripts:
                 self._found.inc()
                 return found
             self._folder.remove(key)
-        async with self._slots:
+        async with self._scheduler.reserve_transcription_slot():
             with Stopwatch().stage("transcribe"):
                 made = await file.if_unchanged(self._make(file, weights))
         self._made.inc()

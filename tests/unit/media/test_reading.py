@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from telecine_media import limits
-from telecine_media.export import Thumbnails
+from telecine_media.export import thumbnails
 from telecine_media.reader import open_reader
 from telecine_server import metrics
 from tests.support.media import clip, decode_from_start, x264, x265
@@ -42,7 +42,7 @@ async def test_only_decoding_for_answers_is_counted(reader, tmp_path):
     path = clip(tmp_path / "clip.mp4", 20)
     counters = [each.labels("pyav")._value for each in (metrics.DECODES, metrics.FRAMES_USED)]
     decodes, used = (counter.get() for counter in counters)
-    assert len(await Thumbnails(reader).make(path, [19, 0, 19], 32)) == 3
+    assert len(await thumbnails(reader, path, [19, 0, 19], 32)) == 3
     assert [counter.get() for counter in counters] == [decodes, used]
     assert len([_ async for _ in reader.frames(path, await reader.index(path), [0, 19])]) == 2
     assert [counter.get() for counter in counters] == [decodes + 1, used + 2]

@@ -124,6 +124,12 @@ def test_an_answer_carries_its_whole_receipt(stub):
     assert (len(media.plan.frame_indices), media.plan.frame_count, media.plan.width) == (2, 8, 64)
 
 
+def test_previews_come_in_the_order_asked(stub):
+    request = pb.PreviewFramesRequest(media={"path": "clip.mp4"}, frame_indices=[7, 0, 7])
+    last, first, again = stub.PreviewFrames(request).pictures
+    assert last == again != first
+
+
 def test_a_deadline_ends_the_work(scripted, paused):
     with Client(scripted.address, timeout=0.3) as client, pytest.raises(RequestError) as raised:
         client.generate(Query([Message("Hello")]))

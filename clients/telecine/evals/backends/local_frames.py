@@ -58,9 +58,9 @@ class LocalFrames:
 
     async def preview(self, source: Source, indices: Sequence[int], max_side: int) -> list[bytes]:
         async with self._opened(source) as (reader, path):
-            from telecine_media.export import Thumbnails
+            from telecine_media.export import thumbnails
 
-            return await Thumbnails(reader).make(path, indices, max_side)
+            return await thumbnails(reader, path, indices, max_side)
 
     @asynccontextmanager
     async def _opened(self, source: Source) -> AsyncIterator[tuple["MediaReader", Path]]:
