@@ -1,4 +1,4 @@
-"""Bad files and failing decoders, through a server."""
+"""Bad files, very large ones and failing decoders, through a server."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.corruption import trials
-from telecine import RequestError, ServerPath, Video
+from telecine import Image, RequestError, ServerPath, Video
 from tests.support.media import ball, clip
 from tests.support.servers import eventually
 
@@ -75,6 +75,29 @@ def test_a_download_cut_short_is_refused_in_any_container(small_server, tmp_path
     os.truncate(path, path.stat().st_size * 2 // 3 | 1)
     with pytest.raises(RequestError, match="truncated"):
         ask(small_server, path)
+
+
+def test_each_limit_is_refused_before_any_decoding(small_server, tmp_path):
+    ball("red", size=(8193, 8193)).convert("1").save(tmp_path / "huge.png")
+    growth = small_server.watch()
+    for parts, cause in [
+        ([Image(tmp_path / "huge.png")], "more than 67108864 pixels"),
+        ([Video(clip(tmp_path / "wide.mp4", 1, size=(8200, 16)))], "over 8192"),
+        ([Video(clip(tmp_path / "clip.mp4"), 4097)], "from 1 to 4096"),
+        (["word " * 800_000], "too long: it has over"),
+    ]:
+        with pytest.raises(RequestError, match=cause) as raised:
+            small_server.client.ask(*parts)
+        assert raised.value.code in ("INVALID_ARGUMENT", "RESOURCE_EXHAUSTED")
+    assert growth("telecine_decodes_total") == 0
+
+
+def test_8k_frames_and_4096_frames_are_within_the_limits(small_server, tmp_path):
+    quick = {"options": {"preset": "ultrafast"}}
+    large = Video(clip(tmp_path / "8k.mp4", 1, size=(7680, 4320), **quick))
+    assert small_server.client.ask(large, "?", max_tokens=1).receipt.media[0].plan.width == 7680
+    long = Video(clip(tmp_path / "long.mp4", 4096, size=(32, 32), **quick), 4096)
+    assert len(small_server.client.plan(long).frame_indices) == 4096
 
 
 def test_corruptions_cause_no_hang_crash_or_made_up_frame(small_server, tmp_path):

@@ -51,26 +51,27 @@ def bad_queries(tmp_path):
     ]
 
 
-def test_each_fails_its_call_before_any_decoding(server, bad_queries):
-    growth = server.watch()
+def test_each_fails_its_call_before_any_decoding(tiny_server, bad_queries):
+    growth = tiny_server.watch()
     for query, code, cause in bad_queries:
         with pytest.raises(RequestError, match=cause) as raised:
-            server.client.generate(query)
+            tiny_server.client.generate(query)
         assert raised.value.code == code
     assert growth("telecine_frames_decoded_total") == 0
     assert growth("telecine_requests_total", method="Generate", status="PERMISSION_DENIED") == 1
-    assert server.metric("telecine_requests_in_flight") == 0
+    assert tiny_server.metric("telecine_requests_in_flight") == 0
 
 
 def test_the_stream_and_the_engine_go_on(server, bad_queries):
     good = ask("Is water wet?", choices=["Yes", "No"])
-    queries = [each for bad, *_ in bad_queries for each in (bad, good)]
+    queries = [good, *(query for query, _, _ in bad_queries), good]
     results = sorted(server.client.evaluate(queries), key=lambda result: result.index)
     assert [result.index for result in results] == list(range(len(queries)))
-    for result, (_, code, cause) in zip(results[::2], bad_queries, strict=True):
+    first, *failures, last = results
+    for result, (_, code, cause) in zip(failures, bad_queries, strict=True):
         assert result.error.code == code
         assert cause in result.error.message
-    assert len({result.answer.text for result in results[1::2]}) == 1
+    assert first.answer.text == last.answer.text == server.client.generate(good).text
 
 
 def test_an_answer_stops_where_the_context_ends(tiny_server):

@@ -13,7 +13,8 @@ from blake3 import blake3
 from telecine import Client, RequestError, ServerPath, Video
 from telecine_proto import pb, rpc
 from tests.support.media import clip
-from tests.support.servers import eventually, serving
+from tests.support.scripted import scripted_server_thread
+from tests.support.servers import eventually
 
 
 def test_a_file_is_named_by_its_bytes_and_sent_once(tiny_server, tmp_path):
@@ -59,16 +60,19 @@ def test_an_abandoned_upload_leaves_nothing(tiny_server):
     assert set(uploads.iterdir()) == before
 
 
-def test_uploads_keep_to_their_budget_and_are_sent_again_when_needed(tiny_model, tmp_path):
+def test_uploads_keep_to_their_budget_and_are_sent_again_when_needed(tmp_path):
     first, second = (clip(tmp_path / f"{seed}.mp4", seed=seed) for seed in (1, 2))
-    budget = 1.2 * max(first.stat().st_size, second.stat().st_size)
+    budget = round(1.2 * max(first.stat().st_size, second.stat().st_size))
     (tmp_path / "large").write_bytes(bytes(50_000_000))
-    with serving(tiny_model, "transformers", tmp_path, "--upload-gb", budget / 1e9) as server:
+    with (
+        scripted_server_thread(tmp_path, upload_bytes=budget) as server,
+        Client(server.address) as client,
+    ):
         for path in first, second, first:
-            assert server.client.ask(Video(path, 2), "?", max_tokens=1).receipt.media
+            assert client.ask(Video(path, 2), "?", max_tokens=1).receipt.media
             assert len(list((server.cache / "uploads-v1").iterdir())) == 1
         with pytest.raises(RequestError, match="upload budget") as raised:
-            server.client.upload(tmp_path / "large")
+            client.upload(tmp_path / "large")
     assert raised.value.code == "RESOURCE_EXHAUSTED"
 
 

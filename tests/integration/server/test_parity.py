@@ -168,6 +168,7 @@ def long_case(tmp_path_factory):
 
 
 @pytest.mark.full
+@pytest.mark.timeout(1800)
 def test_the_models_full_64_frames(server, long_case):
     answer = assert_parity(server.client, *long_case)
     assert len(answer.receipt.media[0].plan.frame_indices) == 64
@@ -186,6 +187,7 @@ OTHER_REAL_VIDEOS = [
 ]
 
 
+@pytest.mark.timeout(1800)
 @pytest.mark.parametrize(
     "names",
     [SHORT_REAL_VIDEOS, pytest.param(OTHER_REAL_VIDEOS, marks=pytest.mark.full)],
