@@ -38,6 +38,8 @@ def test_on_a_real_server_whose_verdicts_are_unreadable(evaluate, tiny_server, r
 
 def test_the_baselines_give_text_in_place_of_the_image(evaluate, model, tmp_path, run):
     signs.write_dataset(folder := tmp_path / "signs")
+    header, _, second = (folder / "items.csv").read_text().splitlines()
+    (folder / "items.csv").write_text(f"{header}\n{second}\n")  # OCR takes seconds an image.
     evaluate("--baseline", "ocr", data=folder)
     assert "Gate 12/Exit" in prompts(run)["images/demo-2.png"]
     shutil.rmtree(run)
