@@ -50,9 +50,11 @@ def start_engine(
 ) -> Engine:
     if name == "vllm":
         from telecine_server.engine.vllm.environment import prepare_environment
+        from telecine_server.engine.vllm.internals import checked_imports
 
         prepare_environment(model.config.device)
-        from telecine_server.engine.vllm.engine import VllmEngine
+        with checked_imports():
+            from telecine_server.engine.vllm.engine import VllmEngine
 
         return VllmEngine(model, config, lora, memory)
 

@@ -17,6 +17,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from telecine_server.config import DEFAULT_MAX_TOKENS, MAX_LOGPROBS, ServerConfig
 from telecine_server.engine.base import Engine, EngineRequest, Step
 from telecine_server.engine.vllm.config import engine_config
+from telecine_server.engine.vllm.internals import kv_cache_tokens
 from telecine_server.engine.vllm.items import (
     Item,
     engine_input,
@@ -64,27 +65,28 @@ class VllmEngine(Engine):
             self.modalities = set(processor.info.supported_mm_limits if processor else ())
         model_config, cache_config = config.model_config, config.cache_config
         self.max_model_len, self.dtype = model_config.max_model_len, model_config.dtype
-        self.kv_cache_capacity = cache_config.kv_cache_size_tokens or self.max_model_len
+        self.kv_cache_capacity = kv_cache_tokens(config) or self.max_model_len
         self._block_size: int = cache_config.block_size
         self._has_kernels = wants_kernels(config)
         self._lora = LoRARequest("lora", 1, str(lora.folder)) if lora else None
         # Linear and sliding-window layers keep their state only where some request's prompt ended.
+        # Such a model is primed with a request that ends at the video, before its questions.
         self._needs_priming = cache_config.enable_prefix_caching and (
             model_config.is_hybrid or model_config.get_sliding_window()
         )
         self._shared_tensors = SharedTensorPool()
         self._primings = SingleFlight[int]()
         self._last_prefix: Hashable = None
-        self._abandoning: set[asyncio.Task[None]] = set()
+        self._aborts: set[asyncio.Task[None]] = set()
 
     async def prepare(self, request: EngineRequest, stopwatch: Stopwatch) -> EngineRequest:
         if self._model.passes_frames and request.mm_items:
             with stopwatch.stage("pixels"):
-                request = await self._processed(request)
+                request = await self._run_processor(request)
         else:
             with stopwatch.stage("cache"):
                 items = [
-                    token_item(item, await self._shared_tensors.lend(item.key, item.data))
+                    token_item(item, await self._shared_tensors.share(item.key, item.data))
                     for item in request.mm_items
                 ]
             request = replace(request, engine_items=items)
@@ -92,7 +94,7 @@ class VllmEngine(Engine):
         shared = len(prefix.token_ids)
         own = len(request.token_ids) - shared + min(request.max_tokens, DEFAULT_MAX_TOKENS)
         # Requests with no video share nothing, so each has a key of its own.
-        key = _name(prefix) if shared else object()
+        key = _prefix_key(prefix) if shared else object()
         return replace(request, kv_demand=Demand(key, shared, own + self._block_size))
 
     @asynccontextmanager
@@ -113,7 +115,7 @@ class VllmEngine(Engine):
             self._last_prefix = key
             yield replace(request, cached_before=cached) if flight.is_leader else request
 
-    async def _processed(self, request: EngineRequest) -> EngineRequest:
+    async def _run_processor(self, request: EngineRequest) -> EngineRequest:
         """Has vLLM's own processor expand the prompt and turn the frames into pixels."""
         prompt = await asyncio.to_thread(
             frame_prompt, request.token_ids, request.mm_items, self._model.config.options
@@ -134,32 +136,16 @@ class VllmEngine(Engine):
         return replace(request, token_ids=token_ids, engine_items=items)
 
     async def _prime(self, prefix: EngineRequest) -> int:
-        """Prefill up to the end of the video. Returns how much of that was already there."""
+        """Prefills up to the end of the video, and returns how many tokens were already cached."""
         async with aclosing(self.generate(prefix)) as steps:
             return [step async for step in steps][-1].cached_prompt_tokens
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
-        scored, logprobs = list(request.scored_tokens) or None, self._logprobs(request.logprobs)
-        if request.only_scored:
-            logprobs = None
-        elif scored:  # Padded, for the same reason as in `_logprobs`.
-            scored = [*dict.fromkeys([*scored, *range(MAX_LOGPROBS)])]
-            scored = scored[: max(len(request.scored_tokens), MAX_LOGPROBS)]
-            logprobs = MAX_LOGPROBS if len(scored) == MAX_LOGPROBS else None
-        sampling = SamplingParams(
-            max_tokens=request.max_tokens,
-            **vars(request.sampling),
-            logprobs=logprobs,
-            logprob_token_ids=scored,
-            allowed_token_ids=scored if request.only_scored else None,
-            flat_logprobs=True,
-            detokenize=False,
-            output_kind=RequestOutputKind.DELTA,
-            stream_interval=_BURST_TOKENS if request.in_bursts else None,
-        )
-        name, finished = uuid.uuid4().hex, False
+        params = self._sampling_params(request)
+        request_id = uuid.uuid4().hex
+        finished = False
         prompt = engine_input(request.token_ids, request.engine_items)
-        outputs = self._llm.generate(prompt, sampling, name, lora_request=self._lora)
+        outputs = self._llm.generate(prompt, params, request_id, lora_request=self._lora)
         try:
             async with aclosing(outputs):
                 async for output in outputs:
@@ -172,20 +158,47 @@ class VllmEngine(Engine):
             raise _refusal(error) from error
         finally:
             if not finished:
-                task = asyncio.create_task(self._abandon(name, request))
-                self._abandoning.add(task)
-                task.add_done_callback(self._abandoning.discard)
+                task = asyncio.create_task(self._abort(request_id, request))
+                self._aborts.add(task)
+                task.add_done_callback(self._aborts.discard)
 
-    async def _abandon(self, name: str, request: EngineRequest) -> None:
-        """Holds the request, and so its shared tokens, until vLLM can no longer open them."""
+    async def _abort(self, request_id: str, request: EngineRequest) -> None:
+        """Aborts a request, and keeps its shared tokens alive until vLLM has seen the abort.
+
+        A worker that tried to open tokens that were gone would stop the whole engine.
+        """
         with suppress(Exception):  # A stopped engine opens nothing.
-            await self._llm.abort(name)
-            await self._llm.collective_rpc("answer")
+            await self._llm.abort(request_id)
+            await self._llm.collective_rpc("barrier")
 
-    def _logprobs(self, asked: int | None) -> int | None:
-        if asked:
-            return MAX_LOGPROBS  # vLLM would compile a kernel for each other number.
-        return 0 if self._has_kernels else asked  # The kernels leave their mark in these.
+    def _sampling_params(self, request: EngineRequest) -> Any:
+        # vLLM compiles a kernel for each number of log-probabilities, so that number is rounded up
+        # to MAX_LOGPROBS wherever vLLM's sampler computes them.
+        scored = list(request.scored_tokens) or None
+        logprobs: int | None
+        if request.only_scored:
+            logprobs = None
+        elif scored:
+            padded = list(dict.fromkeys([*scored, *range(MAX_LOGPROBS)]))
+            scored = padded[: max(len(scored), MAX_LOGPROBS)]
+            logprobs = MAX_LOGPROBS if len(scored) == MAX_LOGPROBS else None
+        elif request.logprobs:
+            logprobs = MAX_LOGPROBS
+        elif self._has_kernels:
+            logprobs = 0  # The rank that comes with it says which sampler ran.
+        else:
+            logprobs = request.logprobs
+        return SamplingParams(
+            max_tokens=request.max_tokens,
+            **vars(request.sampling),
+            logprobs=logprobs,
+            logprob_token_ids=scored,
+            allowed_token_ids=scored if request.only_scored else None,
+            flat_logprobs=True,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+            stream_interval=_BURST_TOKENS if request.in_bursts else None,
+        )
 
     @property
     def alive(self) -> bool:
@@ -200,28 +213,34 @@ def _refusal(error: Exception) -> InvalidRequest:
 
 
 def _video_prefix(request: EngineRequest) -> EngineRequest:
-    """What the questions on a video share: the prompt through the mark that closes the last."""
+    """Returns what a video's questions share: the prompt to one token past the last video."""
     items: Sequence[Item] = request.engine_items
     end = max((item.end for item in items if item.is_video), default=-1) + 1
-    if any(item.place.offset < end < item.end for item in items):
-        end -= 1
+    if any(item.placeholder.offset < end < item.end for item in items):
+        end -= 1  # That token starts the next item, which cannot be split.
     within = [item for item in items if item.end <= end]
     return EngineRequest(request.token_ids[:end], (), max_tokens=1, engine_items=within)
 
 
-def _name(prefix: EngineRequest) -> Hashable:
-    """Two that collided would only be scheduled as one. vLLM hashes for itself what it shares."""
+def _prefix_key(prefix: EngineRequest) -> Hashable:
+    """Returns a key for scheduling. A collision changes no answer: vLLM has its own hashes."""
     return *(item.key for item in prefix.engine_items), hash(tuple(prefix.token_ids))
 
 
 def _steps(output: Any) -> Iterator[Step]:
     (completion,) = output.outputs
-    scores, last = completion.logprobs, len(completion.token_ids) - 1
-    for n, token in enumerate(completion.token_ids):
+    flat = completion.logprobs
+    last = len(completion.token_ids) - 1
+    for position, token in enumerate(completion.token_ids):
+        sampler, logprobs = "vllm", {}
+        if flat:
+            logprobs = {other: entry.logprob for other, entry in flat[position].items()}
+            if flat.ranks[flat.start_indices[position]] == UNRANKED:
+                sampler = "triton"
         yield Step(
             token,
-            "triton" if scores and scores.ranks[scores.start_indices[n]] == UNRANKED else "vllm",
+            sampler,
             cached_prompt_tokens=output.num_cached_tokens or 0,
-            logprobs={other: each.logprob for other, each in scores[n].items()} if scores else {},
-            stopped=n == last and completion.finish_reason == "stop",
+            logprobs=logprobs,
+            stopped=position == last and completion.finish_reason == "stop",
         )

@@ -27,6 +27,7 @@ from telecine_server.errors import CannotStart
 log = logging.getLogger(__name__)
 
 _MODEL_LOADER = "vllm.model_executor.model_loader.utils"
+_WORKER_BASE = "vllm.v1.worker.worker_base"
 _INPUT_BATCH = "vllm.v1.worker.gpu.input_batch"
 
 _DEEPSTACK_ATTRIBUTES = (
@@ -176,11 +177,13 @@ def uses_v2_model_runner(config: Any) -> bool:
 
 
 def check_model_class(config: Any) -> None:
-    """Checks all that `replace_model_class` and the subclass in model.py rely on.
+    """Checks all that the worker and the subclass in model.py rely on to take visual tokens.
 
     The server's process calls this, where a failure is one line and not a worker's traceback. That
     process imports the class anyway, for its processor.
     """
+    for method in "init_device", "load_model":
+        _load(_WORKER_BASE, f"WorkerBase.{method}")
     _load(_MODEL_LOADER, "_MODEL_ARCH_BY_HASH.clear")
     _load("vllm", "ModelRegistry.register_model")
     model_class, _ = _load(_MODEL_LOADER, "get_model_architecture")(config.model_config)
@@ -224,7 +227,21 @@ def _deepstack_levels(config: Any) -> int:
     return len(getattr(vision, "deepstack_visual_indexes", None) or ())
 
 
-# The sampler, in the worker's process.
+# The sampler.
+
+
+def warn_kernels_left_out(reason: object) -> None:
+    log.warning("telecine's sampling kernels are left out, and vLLM's used: %s", reason)
+
+
+def can_install_sampler() -> bool:
+    """Says whether vLLM has the worker method that installs the kernels, and warns if not."""
+    try:
+        _load(_WORKER_BASE, "WorkerBase.compile_or_warm_up_model")
+    except MissingInternal as error:
+        warn_kernels_left_out(error)
+        return False
+    return True
 
 
 def disable_triton_top_k_top_p() -> None:

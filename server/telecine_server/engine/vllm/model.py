@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from telecine_server.engine.vllm import internals
-from telecine_server.engine.vllm.shared_tokens import FIELD, open_shared
+from telecine_server.engine.vllm.shared_tokens import HANDLE_FIELD, open_shared
 
 
 class SharedTokensMixin:
@@ -21,7 +21,7 @@ class SharedTokensMixin:
         internals.enable_deepstack(self, vllm_config)
 
     def embed_multimodal(self, **fields: Any) -> list[torch.Tensor]:
-        return [open_shared(handle) for handle in fields[FIELD]]
+        return [open_shared(handle) for handle in fields[HANDLE_FIELD]]
 
     def embed_input_ids(
         self,

@@ -3,7 +3,6 @@
 A request's own parameters decide which, so the rest of the batch never changes how it is sampled.
 """
 
-import logging
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -13,11 +12,9 @@ from numpy.typing import NDArray
 
 from telecine_kernels.choice_head import MAX_TOKENS, choice_head
 from telecine_kernels.sampling import ROW_BLOCKS, SamplingTensors, sample_head, sample_logits
-from telecine_server.engine.vllm.internals import ModelRunner, lm_head_weight
+from telecine_server.engine.vllm.internals import ModelRunner, lm_head_weight, warn_kernels_left_out
 from telecine_server.engine.vllm.lm_head import verify_lm_head
 from telecine_server.engine.vllm.worker_protocol import UNRANKED
-
-log = logging.getLogger(__name__)
 
 
 class SamplerKind(IntEnum):
@@ -53,7 +50,7 @@ def install_sampler(vllm_runner: Any) -> None:
         head = lm_head_weight(runner.model)[: runner.vocab_size]
         verify_lm_head(head, runner.model.compute_logits)
     except Exception as error:
-        log.warning("telecine's sampling kernels are left out, and vLLM's used: %s", error)
+        warn_kernels_left_out(error)
         return
     sampler = KernelSampler(runner, head)
     runner.patch(sampler.sample, sampler.add_request)

@@ -13,7 +13,7 @@ import torch
 from telecine_server.single_flight import SingleFlight
 
 # The key of a handle among the fields of vLLM's multimodal item.
-FIELD = "telecine_tokens"
+HANDLE_FIELD = "telecine_tokens"
 
 _DTYPES = torch.float32, torch.float16, torch.bfloat16
 # How much the pool keeps for later questions. It also keeps the latest video, whatever its size.
@@ -52,7 +52,7 @@ class SharedTensorPool:
         self._recent = OrderedDict[str, SharedTokens]()
         self._flights = SingleFlight[SharedTokens]()
 
-    async def lend(self, key: str, tokens: torch.Tensor) -> SharedTokens:
+    async def share(self, key: str, tokens: torch.Tensor) -> SharedTokens:
         """Returns the shared copy. The caller must keep it for as long as vLLM may open it."""
         shared = self._alive.get(key)
         if shared is None:

@@ -59,7 +59,7 @@ class TelecineWorker(Worker):  # type: ignore[misc]
             install_sampler(self.model_runner)
         return times
 
-    def answer(self) -> None:
+    def barrier(self) -> None:
         """Does nothing. When a call to it returns, the engine has handled all earlier messages."""
 
     def _log_step(self, step: str) -> None:

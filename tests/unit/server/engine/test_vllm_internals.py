@@ -19,7 +19,7 @@ import torch
 from telecine_server.engine.vllm import internals
 from telecine_server.engine.vllm.model import SharedTokensMixin, with_shared_tokens
 from telecine_server.engine.vllm.sampler import install_sampler
-from telecine_server.engine.vllm.shared_tokens import FIELD, SharedTokens
+from telecine_server.engine.vllm.shared_tokens import HANDLE_FIELD, SharedTokens
 from telecine_server.engine.vllm.worker_protocol import KERNELS, wants_kernels
 from telecine_server.errors import CannotStart
 
@@ -30,6 +30,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 VOCABULARY, SLOTS = 200, 4
 LOADER = "vllm.model_executor.model_loader.utils"
 INPUT_BATCH = "vllm.v1.worker.gpu.input_batch"
+WORKER_BASE = "vllm.v1.worker.worker_base"
 TOP_K_TOP_P = "vllm.v1.sample.ops.topk_topp_sampler"
 BATCH_FIELDS = [
     "num_reqs",
@@ -95,6 +96,7 @@ def vllm(monkeypatch, model_class):
         return resolved.setdefault("key", (registry["Qwen"], "Qwen"))
 
     outputs = "sampled_token_ids", "logprobs_tensors", "num_nans", "num_sampled", "num_rejected"
+    worker = Namespace(init_device=None, load_model=None, compile_or_warm_up_model=None)
     contents = {
         "vllm": {
             "__version__": "9.9.9",
@@ -110,6 +112,7 @@ def vllm(monkeypatch, model_class):
         },
         "vllm.v1.outputs": {"LogprobsTensors": LogprobsTensors},
         "vllm.v1.worker.gpu.sample.output": {"SamplerOutput": make_dataclass("Output", outputs)},
+        WORKER_BASE: {"WorkerBase": worker},
         TOP_K_TOP_P: {"HAS_TRITON": True},
     }
     for name, members in contents.items():
@@ -254,9 +257,11 @@ def test_a_renamed_config_field_refuses_start_up(config, path):
         (LOADER, "get_model_architecture"),
         (LOADER, "_MODEL_ARCH_BY_HASH"),
         ("vllm", "ModelRegistry.register_model"),
+        (WORKER_BASE, "WorkerBase.init_device"),
+        (WORKER_BASE, "WorkerBase.load_model"),
     ],
 )
-def test_a_renamed_part_of_the_registry_refuses_start_up(vllm, config, module, path):
+def test_a_renamed_part_of_model_loading_refuses_start_up(vllm, config, module, path):
     rename(vllm[module], path)
     assert_refuses_start_up(config, f"{module}.{path}")
 
@@ -307,7 +312,7 @@ def test_the_subclass_replaces_a_class_that_vllm_has_already_resolved(vllm, conf
     assert model.deepstack() == (True, 2, 32, [(8, 16), (8, 16)], 0)
     tokens = torch.randn(3, 48)
     shared = SharedTokens(tokens)
-    opened = model.embed_multimodal(**{FIELD: [shared.handle]})
+    opened = model.embed_multimodal(**{HANDLE_FIELD: [shared.handle]})
     (embedded,) = model.embed_input_ids(torch.zeros(3), opened, is_multimodal=None)
     torch.testing.assert_close(embedded, tokens.half(), rtol=0, atol=0)
 
@@ -393,6 +398,15 @@ def test_a_renamed_batch_field_leaves_the_kernels_out(vllm, runner, caplog, name
 def test_a_renamed_class_or_function_leaves_the_kernels_out(vllm, runner, caplog, module, name):
     rename(vllm[module], name)
     assert_kernels_left_out(runner, caplog, f"{module}.{name}")
+
+
+def test_a_renamed_warm_up_method_leaves_the_kernels_out(vllm, caplog):
+    assert internals.can_install_sampler()
+    rename(vllm[WORKER_BASE], "WorkerBase.compile_or_warm_up_model")
+    assert not internals.can_install_sampler()
+    (record,) = caplog.records
+    assert "kernels are left out" in record.message
+    assert "WorkerBase.compile_or_warm_up_model" in record.message
 
 
 def test_a_narrow_token_table_leaves_the_kernels_out(runner, caplog):
