@@ -9,12 +9,21 @@ import typer
 
 from telecine.errors import TelecineError
 
+CACHE, DECODING = "Cache", "Decoding"  # Headings in the help.
+
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Decoder = Annotated[str, typer.Option(metavar="NAME", help="auto, pyav, nvdec, dali or decord.")]
+Decoder = Annotated[
+    str,
+    typer.Option(
+        metavar="NAME", help="auto, pyav, nvdec, dali or decord.", rich_help_panel=DECODING
+    ),
+]
 CacheDir = Annotated[
     Path | None,
     typer.Option(
-        help="For visual tokens, transcripts and uploads.", show_default="~/.cache/telecine"
+        help="For visual tokens, transcripts and uploads.",
+        show_default="~/.cache/telecine",
+        rich_help_panel=CACHE,
     ),
 ]
 

@@ -21,7 +21,12 @@ def doctor(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Say what a server on this host would use, and how to get what is missing."""
+    """Say what a server on this host would use, and how to get what is missing.
+
+    Examples:
+      telecine doctor
+      telecine doctor Qwen/Qwen3-VL-8B-Instruct --gpu-gb 24
+    """
     if gpu_gb is not None and model is None:
         raise TelecineError("--gpu-gb needs a MODEL to plan for")
     if gpu_gb is not None and not 1 <= gpu_gb <= _LARGEST_GB:

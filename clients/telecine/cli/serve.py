@@ -1,12 +1,13 @@
 """`telecine serve`."""
 
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from telecine.cli.common import CacheDir, Decoder, using_server_package
+from telecine.cli.common import CACHE, DECODING, CacheDir, Decoder, using_server_package
 from telecine.options import cache_folder, named_values
 from telecine_server.config import GB, ServerConfig
 
@@ -29,49 +30,67 @@ class Dtype(StrEnum):
     float32 = "float32"
 
 
-def _budget(what: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        min=0, max=10**6, metavar="GB", help=f"Room for {what}."
+_MODEL, _VLLM = "Model", "vLLM"
+_model_option = partial(typer.Option, rich_help_panel=_MODEL)
+_vllm_option = partial(typer.Option, rich_help_panel=_VLLM)
+_network_option = partial(typer.Option, rich_help_panel="Network")
+_replica_option = partial(typer.Option, rich_help_panel="Replicas")
+_decoding_option = partial(typer.Option, rich_help_panel=DECODING)
+
+
+def _budget(what: str) -> Any:
+    return typer.Option(
+        min=0, max=10**6, metavar="GB", help=f"Room for {what}.", rich_help_panel=CACHE
     )
-    return option
 
 
-def _file(text: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(exists=True, dir_okay=False, help=text)
-    return option
+def _file(text: str) -> Any:
+    return _network_option(exists=True, dir_okay=False, help=text)
 
 
-def _settings(what: str) -> typer.models.OptionInfo:
-    option: typer.models.OptionInfo = typer.Option(
-        metavar="NAME=VALUE", help=f"A setting of {what}. Repeatable."
+def _settings(heading: str, what: str) -> Any:
+    return typer.Option(
+        metavar="NAME=VALUE", help=f"A setting of {what}. Repeatable.", rich_help_panel=heading
     )
-    return option
 
 
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")],
-    engine: Annotated[Engine, typer.Option(help="auto is vLLM if installed.")] = Engine.auto,
+    engine: Annotated[Engine, _model_option(help="auto is vLLM if installed.")] = Engine.auto,
+    dtype: Annotated[
+        Dtype, _model_option(help="auto keeps the checkpoint's answers.")
+    ] = Dtype.auto,
+    max_model_len: Annotated[
+        int | None,
+        _model_option(min=2, help="Most tokens in prompt and answer.", show_default="what fits"),
+    ] = None,
+    revision: Annotated[str | None, _model_option(help="A hub branch, tag or commit.")] = None,
+    trust_remote_code: Annotated[
+        bool, _model_option("--trust-remote-code", help="Run the checkpoint's own Python code.")
+    ] = False,
+    lora: Annotated[str | None, _model_option(help="A LoRA's hub name or folder.")] = None,
+    speech_model: Annotated[
+        str,
+        _model_option(metavar="MODEL", help="The Whisper for transcripts, loaded on first use."),
+    ] = ServerConfig.speech_model,
+    video_option: Annotated[
+        list[str] | None, _settings(_MODEL, "the model's video processor")
+    ] = None,
+    image_option: Annotated[
+        list[str] | None, _settings(_MODEL, "the model's image processor")
+    ] = None,
     sampler: Annotated[
-        Sampler, typer.Option(help="vllm turns telecine's sampling kernels off.")
+        Sampler, _vllm_option(help="vllm turns telecine's sampling kernels off.")
     ] = Sampler.auto,
+    quantization: Annotated[str | None, _vllm_option(help="As in vLLM, such as fp8.")] = None,
+    kv_cache_dtype: Annotated[str | None, _vllm_option(help="As in vLLM, such as fp8.")] = None,
+    vllm_option: Annotated[list[str] | None, _settings(_VLLM, "vLLM's engine")] = None,
     listen: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For gRPC.")
+        str, _network_option(metavar="HOST:PORT", help="For gRPC.")
     ] = ServerConfig.listen,
     metrics: Annotated[
-        str, typer.Option(metavar="HOST:PORT", help="For Prometheus.")
+        str, _network_option(metavar="HOST:PORT", help="For Prometheus.")
     ] = ServerConfig.metrics,
-    replicas: Annotated[
-        int, typer.Option(min=1, max=1024, help="Whole servers, each on its own GPUs. Needs Ray.")
-    ] = 1,
-    tensor_parallel: Annotated[int, typer.Option(min=1, help="GPUs for each replica.")] = 1,
-    ray_address: Annotated[
-        str | None,
-        typer.Option(metavar="HOST:PORT", help="A Ray cluster, or auto.", show_default="this host"),
-    ] = None,
-    replica_port: Annotated[
-        int | None,
-        typer.Option(min=1, max=63_000, help="The first of two for each.", show_default="any free"),
-    ] = None,
     token_file: Annotated[
         Path | None, _file("The bearer token, in place of TELECINE_TOKEN.")
     ] = None,
@@ -81,35 +100,37 @@ def serve(
         Path | None, _file("Admit only certificates from this authority.")
     ] = None,
     drain_seconds: Annotated[
-        float, typer.Option(min=0, help="For calls to end after SIGTERM.")
+        float, _network_option(min=0, help="For calls to end after SIGTERM.")
     ] = ServerConfig.drain_seconds,
-    cache_dir: CacheDir = None,
-    media_root: Annotated[
-        list[Path] | None,
-        typer.Option(exists=True, file_okay=False, help="A folder to read in place. Repeatable."),
+    replicas: Annotated[
+        int,
+        _replica_option(min=1, max=1024, help="Whole servers, each on its own GPUs. Needs Ray."),
+    ] = 1,
+    tensor_parallel: Annotated[int, _replica_option(min=1, help="GPUs for each replica.")] = 1,
+    ray_address: Annotated[
+        str | None,
+        _replica_option(
+            metavar="HOST:PORT", help="A Ray cluster, or auto.", show_default="this host"
+        ),
+    ] = None,
+    replica_port: Annotated[
+        int | None,
+        _replica_option(
+            min=1, max=63_000, help="The first of two for each.", show_default="any free"
+        ),
     ] = None,
     decoder: Decoder = "auto",
     decode_timeout: Annotated[
-        float, typer.Option(min=2, metavar="SECONDS", help="Kill a decoder that stalls this long.")
+        float,
+        _decoding_option(min=2, metavar="SECONDS", help="Kill a decoder that stalls this long."),
     ] = ServerConfig.decode_timeout,
-    max_model_len: Annotated[
-        int | None,
-        typer.Option(min=2, help="Most tokens in prompt and answer.", show_default="what fits"),
+    media_root: Annotated[
+        list[Path] | None,
+        _decoding_option(
+            exists=True, file_okay=False, help="A folder to read in place. Repeatable."
+        ),
     ] = None,
-    dtype: Annotated[Dtype, typer.Option(help="auto keeps the checkpoint's answers.")] = Dtype.auto,
-    revision: Annotated[str | None, typer.Option(help="A hub branch, tag or commit.")] = None,
-    trust_remote_code: Annotated[
-        bool, typer.Option("--trust-remote-code", help="Run the checkpoint's own Python code.")
-    ] = False,
-    lora: Annotated[str | None, typer.Option(help="A LoRA's hub name or folder.")] = None,
-    quantization: Annotated[str | None, typer.Option(help="As in vLLM, such as fp8.")] = None,
-    kv_cache_dtype: Annotated[str | None, typer.Option(help="As in vLLM, such as fp8.")] = None,
-    vllm_option: Annotated[list[str] | None, _settings("vLLM's engine")] = None,
-    video_option: Annotated[list[str] | None, _settings("the model's video processor")] = None,
-    image_option: Annotated[list[str] | None, _settings("the model's image processor")] = None,
-    speech_model: Annotated[
-        str, typer.Option(metavar="MODEL", help="The Whisper for transcripts, loaded on first use.")
-    ] = ServerConfig.speech_model,
+    cache_dir: CacheDir = None,
     device_cache_gb: Annotated[
         float, _budget("visual tokens on the model's device")
     ] = ServerConfig.device_cache_bytes // GB,
@@ -121,7 +142,12 @@ def serve(
     ] = ServerConfig.disk_cache_bytes // GB,
     upload_gb: Annotated[float, _budget("uploaded files")] = ServerConfig.upload_bytes // GB,
 ) -> None:
-    """Serve a model over gRPC."""
+    """Serve a model over gRPC.
+
+    Examples:
+      telecine serve HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+      telecine serve Qwen/Qwen3-VL-8B-Instruct --replicas 4 --tensor-parallel 2
+    """
     named = {"quantization": quantization, "kv_cache_dtype": kv_cache_dtype}
     vllm_options: dict[str, Any] = {name: value for name, value in named.items() if value}
     if tensor_parallel > 1:
