@@ -78,16 +78,18 @@ def test_each_request_gets_in_a_mixed_batch_what_it_gets_alone(cramped_server, t
 
 
 def test_a_preempted_request_goes_on_as_it_would_have(cramped_server, tmp_path):
-    """The queries share a video, so all are admitted, and together they outgrow the KV cache."""
+    """The queries share a video, so all are admitted, and together they outgrow the KV cache.
+
+    The nine prompts nearly fill it, and each needs another block a few tokens into its answer.
+    """
     video, growth = Video(clip(tmp_path / "clip.mp4", 90, seed=72), 90), cramped_server.watch()
     queries = [
-        Query([Message([video, f"{n}" * 20])], max_tokens=40, logprobs=0, temperature=0.1, seed=n)
+        Query([Message([video, f"{n}" * 34])], max_tokens=10, logprobs=0, temperature=0.1, seed=n)
         for n in range(9)
     ]
-    answers = together(cramped_server, queries)
+    answers = all_at_once(cramped_server, queries)
     assert growth("vllm:num_preemptions_total") > 0
-    # vLLM preempts the requests that arrived last.
-    for query, answer in zip(queries[-2:], answers[-2:], strict=True):
+    for query, answer in zip(queries, answers, strict=True):
         assert_alike(answer, cramped_server.client.generate(query))
 
 
