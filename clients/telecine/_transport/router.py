@@ -4,7 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import Generic, Protocol, TypeVar
 
@@ -45,6 +45,7 @@ class Router(Generic[S]):
         self.replicas = replicas
         self._hasher = hasher
         self._round_robin = count()
+        self._home = lru_cache(1024)(home)  # A video's questions usually come together.
 
     async def call(self, sources: Sequence[Source], request: Callable[[S], Awaitable[T]]) -> T:
         """Makes a request at the home of its first file. Requests with no file take turns."""
@@ -52,8 +53,11 @@ class Router(Generic[S]):
         failures = 0
         while True:
             await self.replicas.ready()
-            live = list(self.replicas.live)
-            name = live[next(self._round_robin) % len(live)] if key is None else home(key, live)
+            live = tuple(self.replicas.live)
+            if key is None:
+                name = live[next(self._round_robin) % len(live)]
+            else:
+                name = self._home(key, live)
             try:
                 return await request(self.replicas.live[name])
             except RequestError as error:

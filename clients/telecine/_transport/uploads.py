@@ -5,6 +5,7 @@ import hashlib
 import os
 import zipfile
 import zlib
+from collections import defaultdict
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -61,23 +62,19 @@ class Uploader:
         self._stub = stub
         self._slots = asyncio.Semaphore(_UPLOADED_AT_ONCE)
         self._on_server: set[str] = set()
-        # Concurrent requests share one upload, which is cancelled only when all of them are.
-        # The result is not kept (ttl=0), because the server may drop a file at any time.
-        self._shared_upload = alru_cache(None, ttl=0, key=lambda file: file.id)(self._upload)
+        # Not an async memo: the server may drop a file at any time, and a lock costs less.
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
 
     async def ensure(self, file: HashedFile, recheck: bool = False) -> None:
         """`recheck` asks again about a file that the server had earlier."""
-        if recheck:
-            self._on_server.discard(file.id)
-        if file.id not in self._on_server:
-            await self._shared_upload(file)
-
-    async def _upload(self, file: HashedFile) -> None:
-        if not await self._server_has(file):
-            async with self._slots:
-                with _read_errors(file.path):
-                    await self._send(file)
-        self._on_server.add(file.id)
+        async with self._locks[file.id]:
+            if file.id in self._on_server and not recheck:
+                return
+            if not await self._server_has(file):
+                async with self._slots:
+                    with _read_errors(file.path):
+                        await self._send(file)
+            self._on_server.add(file.id)
 
     async def _server_has(self, file: HashedFile) -> bool:
         # The path is only a hint, so a name that is not Unicode may be mangled.
