@@ -43,8 +43,11 @@ def test_qwen3_vl_on_vllm(cramped_server, cases):
     assert assert_parity(cramped_server, cases("qwen3_vl"), TOLERANCE) == "triton"
 
 
-def test_internvl_on_vllm_with_the_kernels_turned_off(checkpoint, cases, tmp_path):
-    options = "--dtype", "float32", "--sampler", "vllm"
+@pytest.mark.parametrize(
+    "option", ["--sampler=vllm", *full('--vllm-option=watermark_config={"key":1}')]
+)
+def test_internvl_on_vllm_with_the_kernels_turned_off(checkpoint, cases, tmp_path, option):
+    options = "--dtype", "float32", option
     with serving(checkpoint("internvl"), "vllm", tmp_path, *options) as server:
         assert assert_parity(server, cases("internvl"), TOLERANCE) == "vllm"
         assert server.metric("telecine_sampled_tokens_total", sampler="triton") == 0

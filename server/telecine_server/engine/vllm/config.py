@@ -22,6 +22,8 @@ _LORA_RANKS = 1, 8, 16, 32, 64, 128, 256, 320, 512  # The values that max_lora_r
 _HYBRID_MATCH_UNIT = 16
 # These would make vLLM read other files than telecine does, or change what its results mean.
 _REFUSED = "revision", "tokenizer", "logprobs_mode", "video_pruning_rate"
+# Only vLLM's own sampler applies these.
+_SAMPLER_OPTIONS = {"logits_processors", "watermark_config"}
 
 
 def engine_config(
@@ -86,6 +88,8 @@ def _fixed_arguments(
 def _kernels_apply(settings: ServerConfig, lora: Lora | None) -> bool:
     """The kernels read the LM head's weight, so it must be whole and unchanged by a LoRA."""
     if settings.sampler == "vllm" or _is_sharded(settings):
+        return False
+    if _SAMPLER_OPTIONS & settings.vllm_options.keys():
         return False
     if lora and lora.changes_head:
         return False
