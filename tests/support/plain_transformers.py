@@ -107,6 +107,20 @@ def _use_the_papers_positions(model):
     model.get_rope_index = get_rope_index
 
 
+def _remember_outputs(tower):
+    """Several cases show the same video, and SmolVLM's tower is most of their time."""
+    forward, seen = tower.forward, []
+
+    def forward_once(pixel_values, **others):
+        for pixels, output in seen:
+            if pixels.equal(pixel_values):
+                return output
+        seen.append((pixel_values, forward(pixel_values, **others)))
+        return seen[-1][1]
+
+    tower.forward = forward_once
+
+
 if __name__ == "__main__":
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor
@@ -119,6 +133,8 @@ if __name__ == "__main__":
     model = loader.from_pretrained(job["model"], dtype=torch.float32)
     if model.config.model_type == "qwen2_5_vl":
         _use_the_papers_positions(model.model)
+    if model.config.model_type == "smolvlm":
+        _remember_outputs(model.model.vision_model)
     with torch.inference_mode():
         answers = [_answer(processor, model, **case) for case in job["cases"]]
     Path(sys.argv[1]).write_text(json.dumps(answers))

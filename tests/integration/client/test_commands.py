@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import socket
 import subprocess
@@ -107,7 +108,8 @@ def test_threads_can_share_a_client(tiny_server):
 
 
 def test_demo(tmp_path):
-    run = telecine("demo", "--out", tmp_path)
+    as_users_run_it = os.environ | {"TRITON_INTERPRET": "0"}
+    run = telecine("demo", "--out", tmp_path, env=as_users_run_it)
     assert run.returncode == 0, run.stderr
     assert "not Video-MME" in run.stdout
     assert re.search(r"on vllm.*Questions/s", run.stdout, re.DOTALL)

@@ -93,6 +93,7 @@ def test_each_kind_of_request(server, cases, name):
     assert_parity(server.client, *cases[name])
 
 
+@pytest.mark.xdist_group("smolvlm")  # In the other worker, it would sit waiting for `cases`.
 def test_the_tolerance_tells_videos_apart(cases):
     one, other = (cases[name][1]["probabilities"] for name in ("video", "other video"))
     assert one != pytest.approx(other, abs=TOLERANCE)
@@ -176,9 +177,10 @@ def test_the_models_full_64_frames(server, long_case):
     assert answer.receipt.sampler == samplers[server.client.info().engine]
 
 
-SHORT_REAL_VIDEOS = ["intel_book.mkv", "media3_sample_edit_list.mp4"]
+SHORT_REAL_VIDEOS = ["media3_sample_edit_list.mp4"]
 OTHER_REAL_VIDEOS = [
     "imageio_cockatoo.mp4",
+    "intel_book.mkv",
     "media3_bbb_642x642_768kbps_30fps_vp9.webm",
     "media3_hdr10-av1.mp4",
     "media3_mv_with_2_top_shots.mp4",

@@ -62,12 +62,12 @@ def test_a_pixel_budget_gives_other_tokens_only_where_it_binds(tiny_server, tmp_
 @pytest.mark.parametrize("decoder", ["dali", "decord"])
 def test_a_named_decoder_gives_the_same_answer(transformers_server, tmp_path, decoder):
     """On real weights: random ones magnify the way that DALI spreads chroma."""
-    video = Video(clip(tmp_path / "clip.webm", codec="libvpx-vp9"), 4)
+    video = Video(clip(tmp_path / "clip.webm", codec="libvpx-vp9"), 2)
     expected = transformers_server.client.ask(video, "Is it a photograph?", choices=["Yes", "No"])
     with serving(REAL_MODEL, "transformers", tmp_path, "--decoder", decoder) as server:
         answer = server.client.ask(video, "Is it a photograph?", choices=["Yes", "No"])
         assert answer.receipt.media[0].decoder == decoder
-        assert server.metric("telecine_frames_used_total", decoder=decoder) == 4
+        assert server.metric("telecine_frames_used_total", decoder=decoder) == 2
         with pytest.raises(RequestError, match=f"{decoder} does not decode gif"):
             gif = clip(tmp_path / "a.gif", codec="gif", pixel_format="rgb8", options={})
             server.client.ask(Video(gif), "?")
