@@ -86,12 +86,14 @@ async def test_running_out_of_gpu_memory_in_the_tower_fails_that_request_alone(c
     model = load_adapter(str(checkpoint("qwen3_vl")), torch.device("cpu"), ModelOptions())
     hook = model.tower.module.register_forward_pre_hook(run_out)
     encoder, image = TowerBatcher(model.tower), torch.zeros(64, 64, 3, dtype=torch.uint8)
-    first, second = await asyncio.gather(
+    results = await asyncio.gather(
         *(
             encoder.encode_image(image, model.planner.image_layout(64, 64), Stopwatch())
             for _ in range(2)
         ),
         return_exceptions=True,
     )
-    assert isinstance(first, OverLimit)
-    assert len(second) == model.planner.image_layout(64, 64).num_tokens
+    # Each makes its pixels on a thread of its own, so either may reach the tower first.
+    failed, encoded = sorted(results, key=torch.is_tensor)
+    assert isinstance(failed, OverLimit)
+    assert len(encoded) == model.planner.image_layout(64, 64).num_tokens
