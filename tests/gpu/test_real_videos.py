@@ -105,5 +105,6 @@ def test_qwen3_vl(request, checkpoint, tmp_path, capfd, decoder):
 def test_smolvlm2_with_its_real_weights(real_data, tmp_path, capfd):
     videos = real_videos(real_data, "auto")
     ours, theirs, log = on_both_paths(REAL_MODEL, videos, "auto", tmp_path, capfd)
-    assert_same_answers(ours, theirs, 0.02)
+    # float16 against float32. The gap depends on the thread count, and is 0.021 with one thread.
+    assert_same_answers(ours, theirs, 0.025)
     assert "runs in float16, cast from float32" in log
