@@ -2,8 +2,9 @@
 
 The slot and the sockets are file descriptors.
 
-A thread serves each socket in use. It reads jobs and replies with one JSON object a line: an
-`array` for each array that the job gives, a `beat` now and then, and last `done` or `error`.
+A thread serves each socket in use. It reads jobs and replies with one JSON object a line: a `beat`
+at once and then now and again, an `array` for each array that the job gives, and last `done` or
+`error`.
 The server answers an array with an empty line once it has taken it, or with `stop` to end the job.
 The first job is `start`. The worker exits when a socket closes.
 """
@@ -89,6 +90,7 @@ class Connection:
             while True:
                 line = self._read_line()
                 if line != _STOP:  # A job may have ended by itself before its stop arrived.
+                    self._reply({"beat": True})  # A failure before this is not the file's fault.
                     self._reply(self._run(json.loads(line)))
         except ConnectionError:
             os._exit(0)

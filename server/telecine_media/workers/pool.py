@@ -16,6 +16,7 @@ from telecine_media.limits import DeviceBudget
 from telecine_media.observer import DecodeObserver
 from telecine_media.workers.process import (
     Channel,
+    JobNotStarted,
     Message,
     Receiver,
     WorkerLost,
@@ -91,6 +92,15 @@ class WorkerPool:
 
     async def run(self, job: Job, message: Message, receive: Receiver = ignore) -> Message:
         """Waits for a worker, and sends it the message. `receive` gets each array of the reply."""
+        for _ in range(sum(self.sizes.values())):  # Every worker may have died while it was idle.
+            try:
+                return await self._queue_and_run(job, message, receive)
+            except JobNotStarted:
+                log.warning("a worker of decoder %s was lost while idle", job.decoder)
+                job.decoder = None
+        return await self._queue_and_run(job, message, receive)
+
+    async def _queue_and_run(self, job: Job, message: Message, receive: Receiver) -> Message:
         self.scheduler.waiting.append(job)
         assigned = self._assigned[job] = asyncio.Event()
         self._assign()

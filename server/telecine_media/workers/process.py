@@ -35,6 +35,10 @@ class WorkerLost(errors.UserFacingError):
     """The process hung or crashed."""
 
 
+class JobNotStarted(WorkerLost):
+    """The process had hung or crashed before it read the job, so another can run the job."""
+
+
 async def ignore(array: Any) -> None:
     pass
 
@@ -60,6 +64,10 @@ class Channel:
     async def exchange(self, job: Message, receive: Receiver, stall_timeout_s: float) -> Message:
         """Runs a job, and returns its last reply."""
         self._writer.write(json.dumps(job).encode() + b"\n")
+        try:
+            await self._next_message(stall_timeout_s)
+        except WorkerLost:
+            raise JobNotStarted("the decoder had stopped before it got the file") from None
         while "array" in (reply := await self._reply(stall_timeout_s)):
             slot = self.device_slot or self.process.slot
             await receive(await asyncio.to_thread(slot.read, reply["array"]))
@@ -74,19 +82,22 @@ class Channel:
         return reply
 
     async def _reply(self, stall_timeout_s: float) -> Message:
-        while True:
-            try:
-                async with asyncio.timeout(stall_timeout_s):
-                    line = await self._reader.readline()
-            except TimeoutError:
-                raise WorkerLost("the decoder hung on this file, and was killed") from None
-            except ConnectionError:
-                line = b""
-            if not line.endswith(b"\n"):
-                raise WorkerLost("the decoder crashed on this file")
-            reply: Message = json.loads(line)
-            if "beat" not in reply:
-                return reply
+        while "beat" in (reply := await self._next_message(stall_timeout_s)):
+            pass
+        return reply
+
+    async def _next_message(self, stall_timeout_s: float) -> Message:
+        try:
+            async with asyncio.timeout(stall_timeout_s):
+                line = await self._reader.readline()
+        except TimeoutError:
+            raise WorkerLost("the decoder hung on this file, and was killed") from None
+        except ConnectionError:
+            line = b""
+        if not line.endswith(b"\n"):
+            raise WorkerLost("the decoder crashed on this file")
+        message: Message = json.loads(line)
+        return message
 
     async def close(self) -> None:
         self._writer.close()

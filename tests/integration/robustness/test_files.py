@@ -107,20 +107,19 @@ def test_corruptions_cause_no_hang_crash_or_made_up_frame(small_server, tmp_path
 
 
 @pytest.mark.parametrize("fault", ["hung", "crashed"])
-def test_a_failing_decoder_costs_one_request(small_server, tmp_path, fault):
+def test_a_decoder_lost_while_idle_costs_no_request(small_server, tmp_path, fault):
     path = clip(tmp_path / "clip.mp4", seed=len(fault) + 80)
     ask(small_server, clip(tmp_path / "first.mp4", 120, seed=len(fault)), 32)
     workers = psutil.Process(small_server.process.pid).children()
     for worker in workers:
-        worker.send_signal(signal.SIGSTOP)
+        worker.suspend()
     with ThreadPoolExecutor() as threads:
         asking = threads.submit(ask, small_server, path)
-        eventually(lambda: small_server.metric("telecine_requests_in_flight") == 1)
-        for worker in workers if fault == "crashed" else ():
-            worker.kill()
-        with pytest.raises(RequestError, match=f"the decoder {fault}"):
-            asking.result()
-    for worker in filter(psutil.Process.is_running, workers):
-        with suppress(psutil.NoSuchProcess):
-            worker.resume()
-    assert ask(small_server, path).receipt.media[0].visual_cache == "miss"
+        if fault == "crashed":
+            eventually(lambda: small_server.metric("telecine_requests_in_flight") == 1)
+        else:
+            eventually(lambda: not all(worker.is_running() for worker in workers))
+        for worker in workers:
+            with suppress(psutil.NoSuchProcess):
+                worker.send_signal(signal.SIGKILL if fault == "crashed" else signal.SIGCONT)
+        assert asking.result().receipt.media[0].visual_cache == "miss"

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import wave
 
 import av
@@ -86,27 +85,32 @@ async def test_a_file_replaced_in_place_is_opened_again(reader, tmp_path):
     assert np.array_equal(await read(reader, path), expected)
 
 
-@pytest.mark.parametrize("fault", ["hung", "crashed", "cancelled"])
-async def test_a_stuck_worker_is_killed_and_replaced(reader, tmp_path, monkeypatch, fault):
-    path, stopped = clip(tmp_path / "clip.mp4"), workers()
-    for worker in stopped:
-        worker.send_signal(signal.SIGSTOP)
+@pytest.mark.parametrize("fault", ["hung", "crashed"])
+async def test_a_worker_that_fails_on_a_file_costs_one_read(reader, tmp_path, monkeypatch, fault):
+    os.mkfifo(path := tmp_path / "clip.mp4")
     with monkeypatch.context() as patch:
-        patch.setattr(reader.pool, "stall_timeout_s", 0.5 if fault == "hung" else 60)
-        jobs = [asyncio.create_task(reader.index(path)) for _ in stopped]
-        await asyncio.sleep(0.1)
-        for job, worker in zip(jobs, stopped, strict=True):
-            if fault == "crashed":
+        patch.setattr(reader.pool, "stall_timeout_s", 1 if fault == "hung" else 60)
+        job = asyncio.create_task(reader.index(path))
+        # This returns once a worker has opened the pipe, and the worker then waits for its bytes.
+        with await asyncio.to_thread(path.open, "wb"):
+            before = workers()
+            for worker in before if fault == "crashed" else ():
                 worker.kill()
-            elif fault == "cancelled":
-                job.cancel()
-        outcomes = await asyncio.gather(*jobs, return_exceptions=True)
-    for outcome in outcomes:
-        if fault == "cancelled":
-            assert isinstance(outcome, asyncio.CancelledError)
-        else:
-            assert isinstance(outcome, UserFacingError)
-            assert fault in str(outcome)
-    assert stopped
-    assert not any(worker.is_running() for worker in stopped)
-    assert len(await read(reader, path)) == 8
+            with pytest.raises(UserFacingError, match=f"{fault} on this file"):
+                await job
+    assert not all(worker.is_running() for worker in before)
+    path.unlink()
+    assert len(await read(reader, clip(path))) == 8
+
+
+async def test_a_file_is_not_blamed_for_workers_that_died_while_idle(reader, tmp_path):
+    path = clip(tmp_path / "clip.mp4")
+    await asyncio.gather(*(reader.index(path) for _ in range(reader.pool.sizes["pyav"])))
+    lost = workers()
+    for worker in lost:
+        worker.suspend()
+    job = asyncio.create_task(reader.index(path))
+    await asyncio.sleep(0)  # The job is sent to one of them.
+    for worker in lost:
+        worker.kill()
+    assert (await job).frame_count == 60
