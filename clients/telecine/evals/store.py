@@ -79,6 +79,10 @@ class Run:
         """A run that is older than an option does not record it, and had its default."""
         return self.settings[name] if name in self.settings else self._defaults.get(name)
 
+    def changed_settings(self, settings: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+        recorded = {name: self.setting(name) for name in settings}
+        return differences(recorded, json.loads(json.dumps(settings)))
+
     @cached_property
     def _defaults(self) -> dict[str, Any]:
         return {"server_options": {}, **default_settings(self.settings.get("benchmark"))}
@@ -119,8 +123,7 @@ class RunFolder(Run):
 
     def require_settings(self, **settings: Any) -> None:
         """Stops the run if it was made with other values of these settings."""
-        settings = json.loads(json.dumps(settings))
-        if changes := differences({name: self.setting(name) for name in settings}, settings):
+        if changes := self.changed_settings(settings):
             named = [f"{name} was {old}, and is now {new}" for name, old, new in changes]
             raise RunStopped(f"cannot resume {self.path}: {'; '.join(named)}. Choose another --out")
 
@@ -166,7 +169,9 @@ def open_run(path: Path, settings: dict[str, Any], context: dict[str, Any]) -> I
     except Timeout:
         raise TelecineError(f"another telecine is writing to {path}") from None
     with lock:
-        if not (path / "run.json").exists():
+        if not (path / "run.json").exists() or _may_start_afresh(path, settings):
+            for name in "answers.jsonl", "sittings.json":
+                (path / name).unlink(missing_ok=True)
             metadata = {"format_version": FORMAT_VERSION, "settings": settings, **context}
             write_json(path / "run.json", metadata)
         with (path / "answers.jsonl").open("a+b") as journal:
@@ -179,6 +184,17 @@ def open_run(path: Path, settings: dict[str, Any], context: dict[str, Any]) -> I
             journal.truncate(journal.read().rfind(b"\n") + 1)
             yield folder
             os.fsync(journal.fileno())
+
+
+def _may_start_afresh(path: Path, settings: Mapping[str, Any]) -> bool:
+    """Whether a run stopped before its first answer, and its settings have since been changed."""
+    if (path / "summary.json").exists():
+        return False
+    run = Run(path)
+    if any(record.answer for record in run.history):
+        return False
+    is_same_benchmark = run.settings.get("benchmark") == settings.get("benchmark")
+    return is_same_benchmark and bool(run.changed_settings(settings))
 
 
 def _read_metadata(path: Path) -> RunMetadata:

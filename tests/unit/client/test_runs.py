@@ -77,9 +77,16 @@ def test_time_after_an_attempts_last_answer_counts():
     assert speed.seconds == 10
 
 
+def test_a_run_with_no_answer_yet_takes_other_settings(tmp_path):
+    with open_run(tmp_path, {"frames": 64}, {}) as run:
+        run.add(record("a", 1, 1).model_copy(update={"answer": None, "error": "too large"}))
+    with open_run(tmp_path, {"frames": 8}, {}) as run:
+        assert (run.settings, run.history) == ({"frames": 8}, [])
+
+
 def test_a_long_setting_is_shown_where_it_differs(tmp_path):
-    with open_run(tmp_path, {"prompt": "word " * 99 + "old"}, {}):
-        pass
+    with open_run(tmp_path, {"prompt": "word " * 99 + "old"}, {}) as run:
+        run.add(record("a", 1, 1))
     with (
         pytest.raises(TelecineError, match=r'prompt was ….{50,70}old", and is now ….*new"'),
         open_run(tmp_path, {"prompt": "word " * 99 + "new"}, {}),

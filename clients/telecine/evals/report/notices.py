@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from telecine.evals.scoring import Outcome, Scorecard, label
 from telecine.evals.store import Run
@@ -13,6 +14,7 @@ _FEWEST_FOR_A_PATTERN = 4
 
 def notices(run: Run, scorecard: Scorecard) -> Iterator[str]:
     yield from _failures(run.failures)
+    yield from refused_fields(run.settings, "The endpoint")
     for condition, outcomes in scorecard.conditions.items():
         where = f" {label(condition)}" if len(scorecard.conditions) > 1 else ""
         yield from _unreadable(run, outcomes, where)
@@ -32,6 +34,12 @@ def _failures(failures: Mapping[str, str]) -> Iterator[str]:
         yield f"{len(failures)} questions failed and count as wrong. The same command retries them."
         for cause, count in Counter(failures.values()).most_common(_NAMED_CAUSES):
             yield f"{count} such as {examples[cause]}: {cause}"
+
+
+def refused_fields(settings: Mapping[str, Any], who: str) -> Iterator[str]:
+    if refused := settings.get("endpoint_refused"):
+        changes = ", ".join(f"{name} was {change}" for name, change in refused.items())
+        yield f"{who} refused some of the request's fields, so {changes}."
 
 
 def _unreadable(run: Run, outcomes: Sequence[Outcome], where: str) -> Iterator[str]:

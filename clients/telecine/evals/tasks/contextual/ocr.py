@@ -1,5 +1,6 @@
 """The text in an image, for the baselines that have no vision."""
 
+import os
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -68,6 +69,7 @@ def engine_name() -> str:
 
 def read_all(images: Mapping[str, Path], folder: Path) -> dict[str, list[Box] | str]:
     """By URL, the boxes or why there are none. Each image is read once, and kept in the folder."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports its use.
     from rapidocr import RapidOCR
 
     engine = RapidOCR(params={"Global.log_level": "error"})

@@ -5,6 +5,7 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from telecine.evals import stats
+from telecine.evals.report.notices import refused_fields
 from telecine.evals.scoring import Metric, Outcome, Scorecard, Table, estimate
 from telecine.evals.store import Run
 from telecine.evals.tasks.contextual.dataset import Saved, category_rank, saved_items
@@ -121,6 +122,7 @@ def _notices(
     if scored and not judge:
         yield f"This run is not judged, and {ROUGE} is not acceptance. See telecine judge."
     if judge:
+        yield from refused_fields(judge.settings, "The judge")
         if unread := sum(outcome.status == "unreadable" for outcome in scored):
             yield (
                 f"{unread} of {len(scored)} verdicts were unreadable, also when asked again, "
