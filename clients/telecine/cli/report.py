@@ -35,5 +35,5 @@ def show_report(report: "Report", is_kept: bool = True) -> None:
 
 
 def check_answered(report: "Report") -> None:
-    if not report.speed.questions:
-        raise TelecineError(f"every question failed: {next(iter(report.run.failures.values()))}")
+    if not any(record.answer for record in report.run.latest.values()):
+        raise TelecineError(f"every question failed: {next(iter(report.failures.values()))}")

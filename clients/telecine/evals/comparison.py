@@ -83,6 +83,10 @@ class Comparison:
         pairs = self.paired[condition]
         return [(a, b) for a, b in pairs if a.scores[name] != to and b.scores[name] == to]
 
+    def _flipped_row(self, first: Outcome, second: Outcome) -> list[str]:
+        answers = _shown_answer(first, self.first.run), _shown_answer(second, self.second.run)
+        return [first.id, _shorten(first.question), _shorten(first.reference), *answers]
+
     def tables(self) -> list[Table]:
         sides = {label(condition): self._sides(condition) for condition in self.paired}
         scores = [
@@ -97,7 +101,7 @@ class Comparison:
         ]
         for condition in self.paired:
             for to, verb in (1, "Gained"), (0, "Lost"):
-                rows = [_flipped_row(*pair) for pair in self._flipped(condition, to)]
+                rows = [self._flipped_row(*pair) for pair in self._flipped(condition, to)]
                 title = f"{verb}, {label(condition)}: {len(rows)}"
                 tables.append(Table(title, ["id", "question", "right", "first", "second"], rows))
         return tables
@@ -140,9 +144,9 @@ def _conditions(one: Scorecard, other: Scorecard, wanted: str | None) -> list[tu
     return chosen
 
 
-def _flipped_row(first: Outcome, second: Outcome) -> list[str]:
-    answers = [each.letter or _shorten(each.response) or each.status for each in (first, second)]
-    return [first.id, _shorten(first.question), _shorten(first.reference), *answers]
+def _shown_answer(outcome: Outcome, run: Run) -> str:
+    answer = outcome.letter or _shorten(outcome.response) or outcome.status
+    return f"{answer} (cut off)" if run.is_cut_off(outcome.record_id) else answer
 
 
 def _shorten(text: str) -> str:

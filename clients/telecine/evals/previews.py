@@ -8,13 +8,14 @@ from pathlib import Path
 from pydantic import BaseModel, TypeAdapter
 
 from telecine._transport.router import Router
-from telecine.errors import RequestError, TelecineError
+from telecine.errors import RequestError
 from telecine.evals.backends.model import Model
+from telecine.evals.failures import cause_of
 from telecine.evals.files import digest, read_json, write_text
 from telecine.evals.group import Group
 from telecine.evals.images import data_url, thumbnail
 from telecine.evals.progress import ProgressBar
-from telecine.evals.store import Run
+from telecine.evals.store import Run, RunStopped
 from telecine.types import Image
 
 _FRAME_SIDE, _IMAGE_SIDE = 192, 640
@@ -55,17 +56,15 @@ async def save_previews(
         try:
             preview = await _make(model, group, run, order[group.id], frames)
             write_text(_path(run, group.id), preview.model_dump_json())
-        except TelecineError as error:
-            if isinstance(error, RequestError) and error.ends_run:
-                raise
-            errors.append(error)
+        except (Exception, asyncio.CancelledError) as error:
+            errors.append(cause_of(error))
         progress.advance()
 
     with ProgressBar(0, len(waiting), "previews") as progress:
         try:
             await router.run(waiting, save, _AT_ONCE, work_stealing=False)
-        except RequestError as error:
-            errors.append(error)
+        except (RequestError, RunStopped) as error:
+            errors.append(str(error))
     if errors:
         print(f"The report will lack some pictures: {errors[0]}", file=sys.stderr)
 

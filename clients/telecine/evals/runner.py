@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from telecine._transport.router import Router
-from telecine.errors import RequestError, TelecineError, first_error
+from telecine.errors import RequestError, first_error
 from telecine.evals.attempt import AttemptTimer
 from telecine.evals.backends.model import Model
+from telecine.evals.failures import CANCELLED, cause_of
 from telecine.evals.group import Group, Item
 from telecine.evals.progress import ProgressBar
 from telecine.evals.store import Record, RunFolder, RunStopped
@@ -45,39 +47,29 @@ async def run(
     groups_at_once: int,
     label: str = "questions",
 ) -> None:
-    """Records a result for every item that the folder has no answer to."""
+    """Records an answer or an error for every item that the folder has no answer to, or raises."""
     waiting = interleave(unanswered(groups, folder))
     if not waiting:
         return
     recorded: set[str] = set()  # A group that moves to another replica skips these items.
 
-    async def ask(replica: str, model: Model, group: Group, item: Item) -> None:
-        started = time.perf_counter()
-        prompt, answer, failure = "", None, None
-        try:
-            query = await item.make_query(model)
-            prompt = _prompt_text(query)
-            answer = await batch_of(model)(query)
-        except RunStopped:
-            raise
-        except TelecineError as error:
-            if isinstance(error, RequestError) and error.ends_run:
-                raise
-            failure = str(error)
-        record = Record(
-            id=item.id,
-            group=group.id,
-            answer=answer,
-            error=failure,
-            latency_seconds=time.perf_counter() - started,
-            sitting=timer.number,
-            elapsed_seconds=timer.elapsed,
-            prompt=prompt,
-            replica=replica if router.replicas.has_several else "",
-        )
-        folder.add(record)
+    def record(group: Group, item: Item, **fields: Any) -> None:
+        fields |= {"sitting": timer.number, "elapsed_seconds": timer.elapsed}
+        folder.add(Record(id=item.id, group=group.id, **fields))
         recorded.add(item.id)
         progress.advance()
+
+    async def ask(replica: str, model: Model, group: Group, item: Item) -> None:
+        started = time.perf_counter()
+        fields: dict[str, Any] = {"replica": replica if router.replicas.has_several else ""}
+        try:
+            query = await item.make_query(model)
+            fields["prompt"] = _prompt_text(query)
+            fields["answer"] = await batch_of(model)(query)
+        except (Exception, asyncio.CancelledError) as error:
+            fields["error"] = cause_of(error)
+            fields["request_id"] = getattr(error, "request_id", None) or ""
+        record(group, item, latency_seconds=time.perf_counter() - started, **fields)
 
     async def ask_group(group: Group, replica: str, model: Model) -> None:
         with first_error():
@@ -94,6 +86,10 @@ async def run(
                 await router.run(waiting, ask_group, groups_at_once)
             except RequestError as error:
                 raise RunStopped(f"{error}. Run the same command again to resume") from error
+            for group in waiting:
+                for item in group.items:
+                    if item.id not in recorded:  # Its own task was cancelled.
+                        record(group, item, latency_seconds=0, error=CANCELLED)
 
 
 def _prompt_text(query: Query) -> str:

@@ -44,6 +44,11 @@ class Outcome:
     options: Sequence[str] = ()
     letter: str = ""  # The option that the response was read as.
     notes: Mapping[str, str] = field(default_factory=dict)  # Shown on the report's page.
+    repeat_ids: Sequence[str] = ()  # Of its further answers, such as to its other rotations.
+
+    @property
+    def record_ids(self) -> list[str]:
+        return [self.record_id, *self.repeat_ids]
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,10 @@ class Scorecard:
     tables: Sequence[Table] = ()
     settings: Mapping[str, Any] = field(default_factory=dict)  # Beyond the run's, such as a judge.
     summary: Mapping[str, Any] = field(default_factory=dict)  # Goes into summary.json.
+
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [outcome for outcomes in self.conditions.values() for outcome in outcomes]
 
     @cached_property
     def breakdowns(self) -> dict[str, list[str]]:

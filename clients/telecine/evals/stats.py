@@ -3,14 +3,15 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 Clustered = Iterable[tuple[str, float]]  # Each question's video or image, and its score.
 Range = tuple[float, float]  # Of the values that a mean can take.
 UNBOUNDED = -math.inf, math.inf
 
-_QUANTILE = 0.975
+SIGNIFICANCE = 0.05
+_QUANTILE = 1 - SIGNIFICANCE / 2
 _Z = NormalDist().inv_cdf(_QUANTILE)
 
 
@@ -75,7 +76,10 @@ def mean(scores: Clustered, bounds: Range = UNBOUNDED) -> Estimate | None:
 
 
 def paired(changes: Clustered, bounds: Range = (-1, 1)) -> Difference | None:
-    """The mean change, and the two-sided test of there being none."""
+    """The mean change, and the two-sided test of there being none.
+
+    The interval excludes 0 exactly when the test's p-value is below 0.05.
+    """
     from scipy.special import stdtr
 
     changes = list(changes)
@@ -87,7 +91,27 @@ def paired(changes: Clustered, bounds: Range = (-1, 1)) -> Difference | None:
     elif estimate.low is not None:
         _, value, variance = _moments(clusters)
         p_value = float(2 * stdtr(len(clusters) - 1, -abs(value) / math.sqrt(variance)))
+    if p_value is not None:
+        estimate = _agreeing(estimate, p_value, bounds)
     return Difference(**vars(estimate), p_value=p_value)
+
+
+def _agreeing(estimate: Estimate, p_value: float, bounds: Range) -> Estimate:
+    """Where an interval contradicts the test, its end nearer 0 becomes the test-based one.
+
+    Student's interval is only approximate, and with few changed videos it is too narrow. The
+    test-based end takes the standard error at which a normal test would give the same p-value.
+    """
+    from scipy.special import ndtri
+
+    value, low, high = estimate.value, estimate.low, estimate.high
+    if low is None or high is None or (low <= 0 <= high) == (p_value >= SIGNIFICANCE):
+        return estimate
+    z = -float(ndtri(p_value / 2))
+    margin = abs(value) * _Z / z if z > 0 else math.inf
+    if value > 0:
+        return replace(estimate, low=max(value - margin, bounds[0]))
+    return replace(estimate, high=min(value + margin, bounds[1]))
 
 
 def _sign_flip_test(totals: Sequence[int]) -> float:

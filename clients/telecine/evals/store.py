@@ -36,6 +36,7 @@ class Record(BaseModel):
     elapsed_seconds: float  # Since that attempt began.
     prompt: str = ""  # Its text, with the middle of a long one left out.
     replica: str = ""  # The one that answered, if there were several.
+    request_id: str = ""  # Of a failed request, in its server's log.
 
 
 class Attempt(BaseModel):
@@ -95,6 +96,18 @@ class Run:
 
     def answer(self, item_id: str) -> Answer | None:
         return self.latest[item_id].answer if item_id in self.latest else None
+
+    def is_cut_off(self, item_id: str) -> bool:
+        """Whether the item's answer ended at its limit of tokens."""
+        answer = self.answer(item_id)
+        return answer is not None and answer.finish_reason == "length"
+
+    def failure(self, item_id: str) -> str | None:
+        """Why the item has no answer. None if it has one."""
+        record = self.latest.get(item_id)
+        if record and record.answer:
+            return None
+        return (record and record.error) or "no answer was recorded"
 
     @property
     def failures(self) -> dict[str, str]:

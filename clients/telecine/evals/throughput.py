@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 
 from telecine.evals.store import Attempt, Record
@@ -13,7 +13,7 @@ from telecine.types import Receipt
 class ReplicaLoad:
     """What one replica did."""
 
-    questions: int
+    questions: int  # Counts every answer.
     groups: int  # Videos or images.
     encoded: int  # Those of them that missed its cache.
     prompt_tokens: int
@@ -24,6 +24,7 @@ class Throughput:
     """A run's speed, as summary.json gives it."""
 
     questions: int
+    answers: int  # More than the questions, if each is asked in several rotations.
     seconds: float
     questions_per_second: float
     video_hours_per_second: float
@@ -38,8 +39,15 @@ class Throughput:
     replicas: dict[str, ReplicaLoad]  # Empty where there was one.
 
 
-def measure(history: Sequence[Record], attempts: Mapping[int, Attempt] | None = None) -> Throughput:
-    """Rates are of answered questions, over the time of every attempt."""
+def measure(
+    history: Sequence[Record],
+    attempts: Mapping[int, Attempt] | None = None,
+    repeat_ids: Container[str] = (),
+) -> Throughput:
+    """Rates are of answered questions, over the time of every attempt.
+
+    The records in `repeat_ids` ask a question again, so they add tokens and time but no question.
+    """
     spans = defaultdict[int, float](float)  # The seconds of each attempt.
     for number, attempt in (attempts or {}).items():
         spans[number] = attempt.seconds
@@ -66,10 +74,12 @@ def measure(history: Sequence[Record], attempts: Mapping[int, Attempt] | None = 
             stages[stage] += spent
     latencies = sorted(record.latency_seconds for record, _ in answered)
     prompt_tokens = sum(receipt.prompt_tokens for _, receipt in answered)
+    questions = sum(record.id not in repeat_ids for record, _ in answered)
     return Throughput(
-        questions=len(answered),
+        questions=questions,
+        answers=len(answered),
         seconds=seconds,
-        questions_per_second=rate(len(answered)),
+        questions_per_second=rate(questions),
         video_hours_per_second=rate(sum(durations.values()) / 3600),
         prompt_tokens_per_second=rate(prompt_tokens),
         generated_tokens_per_second=rate(sum(receipt.generated_tokens for _, receipt in answered)),

@@ -2,11 +2,12 @@ from itertools import product
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from scipy import stats
 
-from telecine.evals.stats import mean, paired, proportion
+from telecine.evals.report.cells import format_ci
+from telecine.evals.stats import Difference, mean, paired, proportion
 
 
 def alone(scores):
@@ -50,6 +51,35 @@ def test_the_test_swaps_whole_videos(videos):
     swaps = [abs(np.dot(signs, totals)) for signs in product((1, -1), repeat=len(totals))]
     found = paired((str(n), change) for n, video in enumerate(videos) for change in video)
     assert found.p_value == pytest.approx(np.mean(np.array(swaps) >= abs(sum(totals))))
+
+
+marks = st.lists(st.sampled_from([-1, 0, 1, 1]), min_size=1, max_size=12)
+fractions = st.lists(st.integers(-50, 100).map(lambda n: n / 100), min_size=1, max_size=4)
+
+
+@given(st.lists(marks, min_size=1, max_size=20) | st.lists(fractions, min_size=1, max_size=20))
+@example([[1, 0, 0]] * 3 + [[1, 1, 0]])  # Student's interval excludes 0, and p is 0.125.
+@example([[1]] * 7 + [[1] * 12] + [[0]] * 60)  # It includes 0, and p is 0.008.
+@example([[1] * 12, [0]])
+def test_the_interval_excludes_zero_exactly_when_the_test_rejects(videos):
+    for sign in 1, -1:
+        found = paired((str(n), sign * x) for n, video in enumerate(videos) for x in video)
+        if found.low is not None:
+            assert -1 <= found.low <= found.value <= found.high <= 1
+            assert (found.low > 0 or found.high < 0) == (found.p_value < 0.05)
+
+
+def test_a_p_value_is_not_rounded_past_the_interval():
+    assert format_ci(Difference(0.1, 0.001, 0.2, 50, 0.0498)) == "+0.1 to +20.0, p=0.049"
+
+
+def test_the_interval_of_a_difference_covers_the_truth():
+    random, covered = np.random.default_rng(0), 0
+    for _ in range(500):
+        changes = random.choice([-1, 0, 1], (30, 3), p=[0.05, 0.82, 0.13]).tolist()
+        found = paired((str(v), change) for v, row in enumerate(changes) for change in row)
+        covered += found.low <= 0.08 <= found.high
+    assert 460 <= covered <= 490
 
 
 def test_scores_that_are_not_marks_get_students():

@@ -110,7 +110,12 @@ def _outcome(
     marks = [right == given for right, given in readings]
     scores = {EVERY_ROTATION.name: float(all(marks)), MEAN_ROTATION.name: fmean(marks)}
     note = ", ".join(f"{given or 'none'} for {right}" for right, given in readings)
-    return replace(outcome, scores={**outcome.scores, **scores}, notes={"rotations": note})
+    return replace(
+        outcome,
+        scores={**outcome.scores, **scores},
+        notes={"rotations": note},
+        repeat_ids=[item_id(condition, question, turns) for turns in range(1, len(readings))],
+    )
 
 
 def _notices(run: "Run") -> Iterator[str]:

@@ -1,6 +1,6 @@
 """Tables of scores, for any benchmark."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from telecine.evals.scoring import (
     Cell,
@@ -17,17 +17,19 @@ from telecine.evals.scoring import (
 _RADAR_LABELS = range(5, 13)
 
 
-def overview_table(scorecard: Scorecard) -> Table:
+def overview_table(scorecard: Scorecard, is_cut_off: Callable[[str], bool]) -> Table:
     conditions = scorecard.conditions.values()
     rows: list[list[Cell]] = [
         [metric.name, *(estimate(outcomes, metric) for outcomes in conditions)]
         for metric in scorecard.metrics
     ]
     rows.append(["questions", *(str(len(outcomes)) for outcomes in conditions)])
-    for status in "unreadable", "failed", "not judged":
-        counts = [sum(o.status == status for o in outcomes) for outcomes in conditions]
-        if any(counts):
-            rows.append([status, *map(str, counts)])
+    tallies = {
+        status: [sum(o.status == status for o in outcomes) for outcomes in conditions]
+        for status in ("unreadable", "failed", "not judged")
+    }
+    tallies["cut off"] = [sum(is_cut_off(o.record_id) for o in outcomes) for outcomes in conditions]
+    rows += [[name, *map(str, counts)] for name, counts in tallies.items() if any(counts)]
     caption = f"Out of 100, with 95% intervals. {scorecard.explanation}"
     return Table("Overall", ["", *map(label, scorecard.conditions)], rows, caption)
 

@@ -1,7 +1,7 @@
 """Figures as text. Every score is shown out of 100."""
 
 from telecine.evals.scoring import Cell
-from telecine.evals.stats import Difference, Estimate
+from telecine.evals.stats import SIGNIFICANCE, Difference, Estimate
 
 
 def format_value(estimate: Estimate) -> str:
@@ -15,6 +15,8 @@ def format_ci(estimate: Estimate) -> str:
         parts.append(f"{_number(estimate, estimate.low)} to {_number(estimate, estimate.high)}")
     if isinstance(estimate, Difference) and estimate.p_value is not None:
         p = estimate.p_value
+        if p < SIGNIFICANCE:
+            p = min(p, SIGNIFICANCE - 0.001)  # Rounded up, it would contradict the interval.
         parts.append("p<0.001" if p < 0.001 else f"p={p:.3f}")
     return ", ".join(parts)
 

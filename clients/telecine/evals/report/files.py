@@ -27,7 +27,8 @@ def write_report(run: Run) -> Report:
             **scorecard.summary,
             "estimates": [dict(zip(_ESTIMATE_COLUMNS, row, strict=True)) for row in estimates],
             "throughput": asdict(report.speed),
-            "failures": run.failures,
+            "failures": report.failures,
+            "cut_off": [key for key in sorted(run.latest) if run.is_cut_off(key)],
         },
     )
     text = markdown(scorecard.title, report.model, report.notices, report.tables)
@@ -55,17 +56,17 @@ def _write_questions(report: Report) -> None:
     conditions, metrics = report.scorecard.conditions, [m.name for m in report.scorecard.metrics]
     kinds = list(dict.fromkeys(k for each in conditions.values() for o in each for k in o.labels))
     texts = "question", "reference", "response", "letter", "status"
-    failures = report.run.failures
     rows = (
         [
             *(condition, outcome.id, outcome.group),
             *(outcome.labels.get(kind) for kind in kinds),
             *(getattr(outcome, name) for name in texts),
             *(outcome.scores.get(name) for name in metrics),
-            failures.get(outcome.record_id),
+            next(filter(None, map(report.failures.get, outcome.record_ids)), None),
+            int(report.run.is_cut_off(outcome.record_id)),
         ]
         for condition, outcomes in conditions.items()
         for outcome in outcomes
     )
-    columns = "condition", "id", "group", *kinds, *texts, *metrics, "error"
+    columns = "condition", "id", "group", *kinds, *texts, *metrics, "error", "cut_off"
     write_csv(report.run.path / "questions.csv", columns, rows)

@@ -12,12 +12,13 @@ _NOTABLE_SHARE = 0.25
 _FEWEST_FOR_A_PATTERN = 4
 
 
-def notices(run: Run, scorecard: Scorecard) -> Iterator[str]:
-    yield from _failures(run.failures)
+def notices(run: Run, scorecard: Scorecard, failures: Mapping[str, str]) -> Iterator[str]:
+    yield from _failures(run, failures)
     yield from refused_fields(run.settings, "The endpoint")
     for condition, outcomes in scorecard.conditions.items():
         where = f" {label(condition)}" if len(scorecard.conditions) > 1 else ""
-        yield from _unreadable(run, outcomes, where)
+        yield from _cut_off(run, outcomes, where)
+        yield from _unreadable(outcomes, where)
         yield from _one_letter(outcomes, where)
     servers = [server for attempt in run.attempts.values() for server in attempt.servers]
     for name in "engine", "device", "model_revision":
@@ -28,12 +29,14 @@ def notices(run: Run, scorecard: Scorecard) -> Iterator[str]:
     yield from scorecard.notices
 
 
-def _failures(failures: Mapping[str, str]) -> Iterator[str]:
+def _failures(run: Run, failures: Mapping[str, str]) -> Iterator[str]:
     if failures:
         examples = {cause: item for item, cause in reversed(list(failures.items()))}
         yield f"{len(failures)} questions failed and count as wrong. The same command retries them."
         for cause, count in Counter(failures.values()).most_common(_NAMED_CAUSES):
-            yield f"{count} such as {examples[cause]}: {cause}"
+            record = run.latest.get(examples[cause])
+            request = f" (request {record.request_id})" if record and record.request_id else ""
+            yield f"{count} such as {examples[cause]}: {cause}{request}"
 
 
 def refused_fields(settings: Mapping[str, Any], who: str) -> Iterator[str]:
@@ -42,14 +45,20 @@ def refused_fields(settings: Mapping[str, Any], who: str) -> Iterator[str]:
         yield f"{who} refused some of the request's fields, so {changes}."
 
 
-def _unreadable(run: Run, outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
+def _cut_off(run: Run, outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
+    keys = [key for outcome in outcomes for key in outcome.record_ids]
+    if count := sum(map(run.is_cut_off, keys)):
+        yield (
+            f"{count} of {len(keys)} answers{where} were cut off by --max-tokens. "
+            "Scores and results files take them as they stand."
+        )
+
+
+def _unreadable(outcomes: Sequence[Outcome], where: str) -> Iterator[str]:
     unreadable = [o for o in outcomes if o.status == "unreadable" and o.options]
     if unreadable and len(unreadable) >= _NOTABLE_SHARE * len(outcomes):
-        answers = [run.answer(outcome.record_id) for outcome in unreadable]
-        cut = sum(answer.finish_reason == "length" for answer in answers if answer)
-        hint = f" {cut} were cut off by --max-tokens." if cut else ""
         share = f"{len(unreadable)} of {len(outcomes)}"
-        yield f"{share} answers{where} name no option, and count as wrong.{hint}"
+        yield f"{share} answers{where} name no option, and count as wrong."
     blank = [o for o in outcomes if o.status != "failed" and not (o.options or o.response.strip())]
     if blank and len(blank) >= _NOTABLE_SHARE * len(outcomes):
         yield f"{len(blank)} of {len(outcomes)} answers{where} are empty."

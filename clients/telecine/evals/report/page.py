@@ -72,14 +72,16 @@ def _questions(report: Report) -> Iterator[dict[str, Any]]:
         for outcome in outcomes:
             facets = {"result": outcome.status, "condition": label(condition)}
             facets |= {label(kind): outcome.labels.get(kind, "") for kind in kinds}
+            facets["ending"] = "cut off" if report.run.is_cut_off(outcome.record_id) else ""
             notes = dict(outcome.notes)
             notes |= {
                 metric.name: f"{100 * outcome.scores[metric.name]:.1f}"
                 for metric in scorecard.metrics
                 if not metric.is_binary and metric.name in outcome.scores
             }
+            notes["error"] = report.failures.get(outcome.record_id, "")
             if record := report.run.latest.get(outcome.record_id):
-                notes |= {"error": record.error or "", "prompt": record.prompt}
+                notes |= {"request": record.request_id, "prompt": record.prompt}
                 if answer := record.answer:
                     choices = answer.choice_probabilities.items()
                     notes["probabilities"] = ", ".join(f"{c} {p:.3f}" for c, p in choices)

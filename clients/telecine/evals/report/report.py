@@ -17,6 +17,7 @@ class Report:
     run: Run
     scorecard: Scorecard
     speed: Throughput
+    failures: dict[str, str]  # Why each question that has no answer has none, by its record's id.
     notices: list[str]
     overview: Table
     scores: list[Table]
@@ -27,13 +28,18 @@ class Report:
 
     @classmethod
     def of(cls, run: Run) -> "Report":
-        scorecard, speed = score_run(run), measure(run.history, run.attempts)
+        scorecard = score_run(run)
+        repeats = {key for outcome in scorecard.outcomes for key in outcome.repeat_ids}
+        speed = measure(run.history, run.attempts, repeats)
+        keys = (key for outcome in scorecard.outcomes for key in outcome.record_ids)
+        failures = {key: cause for key in keys if (cause := run.failure(key))}
         return cls(
             run,
             scorecard,
             speed,
-            list(notices(run, scorecard)),
-            accuracy.overview_table(scorecard),
+            failures,
+            list(notices(run, scorecard, failures)),
+            accuracy.overview_table(scorecard, run.is_cut_off),
             [*accuracy.breakdown_tables(scorecard), *scorecard.tables],
             run_tables.throughput_table(speed),
             run_tables.replica_table(speed),

@@ -12,8 +12,9 @@ from telecine.evals.throughput import Throughput
 
 def throughput_table(speed: Throughput) -> Table:
     latency = ", ".join(f"{rank} {value:.2f}" for rank, value in speed.latency_seconds.items())
+    asked = f", to {speed.questions} questions," if speed.answers != speed.questions else ""
     rows = [
-        ("Answers", f"{speed.questions} in {speed.seconds:.1f} s"),
+        ("Answers", f"{speed.answers}{asked} in {speed.seconds:.1f} s"),
         ("Questions/s", f"{speed.questions_per_second:.2f}"),
         ("Prompt tokens/s", f"{speed.prompt_tokens_per_second:.0f}"),
         ("Generated tokens/s", f"{speed.generated_tokens_per_second:.1f}"),
@@ -30,7 +31,7 @@ def throughput_table(speed: Throughput) -> Table:
 
 def replica_table(speed: Throughput) -> Table | None:
     rows = [
-        (name, f"{each.questions / speed.questions:.0%}", *map(str, astuple(each)))
+        (name, f"{each.questions / speed.answers:.0%}", *map(str, astuple(each)))
         for name, each in speed.replicas.items()
     ]
     columns = ["", "Share", "Answers", "Videos or images", "Cache misses", "Prompt tokens"]

@@ -28,8 +28,10 @@ def evaluate(cli, model, tmp_path, run):
 def test_on_a_real_server_whose_verdicts_are_unreadable(evaluate, tiny_server, run):
     judging = "--judge", tiny_server.address, "--judge-max-tokens", 2, "--judge-image"
     finished = evaluate("--max-tokens", 2, *judging, server=tiny_server.address)
-    assert finished.stdout.startswith("4 of 4 verdicts were unreadable")
-    assert load(run)["accuracy"]["overall"] == {"correct": 0, "answered": 0, "total": 4}
+    assert finished.stdout.startswith("4 of 4 answers were cut off by --max-tokens")
+    assert "gave no readable verdict" in finished.stdout
+    assert "4 were cut off by --judge-max-tokens" in finished.stdout
+    assert list(overall(run)) == ["ROUGE-L"]
     assert prompts(run)[url("red")] == "[image]\nWhat is in red?"
     assert load(run, "sittings.json")["1"]["groups_at_once"] == 128
     [replies] = (run / "judges").iterdir()

@@ -1,4 +1,6 @@
+import csv
 import json
+import re
 import shutil
 
 import pytest
@@ -91,6 +93,37 @@ def test_an_unreadable_verdict_is_asked_for_again_and_a_failed_one_is_shown(eval
         mended = True
         evaluate("--judge", judge.url)
     assert (overall(run)["strict acceptance"], len(judge.asked)) == (1, 9)
+
+
+def test_a_judge_with_no_readable_verdict_gives_no_score(cli, evaluate, judge, run):
+    with (
+        endpoint(lambda text: "" if "black" in text else RIGHT.get(text, "A cube.")) as model,
+        endpoint(lambda text: "I am not sure.", ["vague"]) as vague,
+    ):
+        finished = evaluate("--judge", vague.url, server=model.url)
+        assert "The judge vague gave no readable verdict" in finished.stdout
+        assert list(overall(run)) == ["ROUGE-L"]
+        assert not (run / "judgments.json").exists()
+
+        cli("judge", run, "--judge", judge.url)
+        judgments = load(run, "judgments.json")
+        assert "vague gave no readable verdict" in cli("judge", run, "--judge", vague.url).stdout
+    assert overall(run)["strict acceptance"] == 0.5
+    assert load(run)["settings"]["judge"]["model"] == "fair"
+    assert load(run, "judgments.json") == judgments
+
+
+def test_a_cut_off_answer_is_marked_wherever_it_is_shown(cli, evaluate, run):
+    cut = {"message": {"content": "A red"}, "finish_reason": "length"}
+    with endpoint(lambda text: cut if "red" in text else "A ball.") as model:
+        finished = evaluate(server=model.url)
+    assert finished.stdout.startswith("1 of 4 answers were cut off by --max-tokens")
+    assert re.search(r"\n cut off +1", finished.stdout)
+    assert load(run)["cut_off"] == [url("red")]
+    with (run / "questions.csv").open(encoding="utf-8-sig") as file:
+        assert [row["id"] for row in csv.DictReader(file) if row["cut_off"] == "1"] == [url("red")]
+    assert (run / "report.html").read_text().count('"ending": "cut off"') == 1
+    assert "First run: 1 of 4 answers were cut off" in cli("compare", run, run).stdout
 
 
 def test_a_missing_image_is_listed_first_and_stays_in_the_score(evaluate, table, judge, run):

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow.parquet
 import pytest
 
-from tests.support.evals import endpoint, figures
+from tests.support.evals import endpoint, figures, load
 from tests.support.servers import assert_refused
 
 TABLE = "videomme/test-00000-of-00001.parquet"
@@ -34,6 +34,16 @@ def test_rotations_expose_a_model_that_always_says_a(evaluate, run):
     assert scores["right in every rotation"] == pytest.approx(1 / 12)
     assert re.search(r"A +75\.0 .*\n B +8\.3 ", finished.stdout)
     assert "12 of the 12 readable answers are A" in finished.stdout
+    speed = load(run)["throughput"]
+    assert (speed["questions"], speed["answers"]) == (12, 48)
+    assert speed["questions_per_second"] * speed["seconds"] == pytest.approx(12)
+
+
+def test_a_cut_off_answer_is_reported_though_a_letter_can_be_read(evaluate):
+    cut = {"message": {"content": "Option B shows"}, "finish_reason": "length"}
+    with endpoint(lambda text: cut if "color" in text else "C") as served:
+        finished = evaluate("--blind", server=served.url)
+    assert finished.stdout.startswith("4 of 12 answers were cut off by --max-tokens")
 
 
 def test_the_gain_from_subtitles(evaluate):

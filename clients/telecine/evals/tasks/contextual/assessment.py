@@ -11,7 +11,7 @@ from telecine.evals.report.files import write_report
 from telecine.evals.report.report import Report
 from telecine.evals.store import Run, RunFolder, open_run
 from telecine.evals.tasks.contextual.dataset import Instruction, saved_items
-from telecine.evals.tasks.contextual.judging import Judge, judge_all, judges_of
+from telecine.evals.tasks.contextual.judging import Judge, judge_all, judges_of, leading_judge
 from telecine.evals.tasks.contextual.metrics import add_metrics, parse_metrics
 from telecine.evals.tasks.contextual.options import AssessmentOptions, ItemRunOptions
 from telecine.evals.tasks.contextual.ratings import read_ratings
@@ -55,11 +55,13 @@ class Assessment:
             write_json(folder.path / "ratings.json", {model: self._ratings})
         if self.judge and self._connection:
             await judge_all(self.judge, self._connection, items, folder)
-        for judged in judges_of(folder)[:1]:
+        if judged := leading_judge(judges_of(folder), items):
             # An item left out would drop from the leaderboard's denominator, and raise the score.
             verdicts = judged.readable_verdicts(items)
             marks = {i.image_url: int(verdicts.get(i.image_url, 0)) for i in items if i.response}
             write_json(folder.path / "judgments.json", {model: marks})
+        else:
+            (folder.path / "judgments.json").unlink(missing_ok=True)
         add_metrics(folder, items, self.metrics)
 
 

@@ -82,6 +82,28 @@ class JudgeRun:
                 accepted[item.image_url] = verdict.accepted
         return accepted
 
+    def is_mute(self, items: Sequence[Saved]) -> bool:
+        """Whether there were answers to judge, and it gave none of them a readable verdict."""
+        urls = [item.image_url for item, _ in _to_judge(items, self._answers)]
+        return bool(urls) and self.readable_verdicts(items).keys().isdisjoint(urls)
+
+    def is_cut_off(self, url: str) -> bool:
+        return any(map(self._replies.is_cut_off, (url, _retry_id(url))))
+
+
+def _to_judge(items: Sequence[Saved], run: Run) -> list[tuple[Saved, str]]:
+    """Each item that has a reference and an answer that is not empty, with that answer."""
+    return [
+        (item, answer.text)
+        for item in items
+        if item.response and (answer := run.answer(item.image_url)) and answer.text.strip()
+    ]
+
+
+def leading_judge(judges: Sequence[JudgeRun], items: Sequence[Saved]) -> JudgeRun | None:
+    """The judge whose verdicts score the run: the last one used that gave any."""
+    return next((judge for judge in judges if not judge.is_mute(items)), None)
+
 
 def judges_of(run: Run) -> list[JudgeRun]:
     """The judges of a run, beginning with the one that was used last."""
@@ -108,11 +130,7 @@ async def judge_all(
             messages += [Message(unreadable or "…", "assistant"), Message(verdicts.REMINDER)]
         return generation.query(item.image_url, messages)
 
-    answered = [
-        (item, answer.text)
-        for item in items
-        if item.response and (answer := run.answer(item.image_url)) and answer.text.strip()
-    ]
+    answered = _to_judge(items, run)
     with connection.open_run(run.path / "judges" / name, settings) as replies:
         first = [_single_item(i.image_url, partial(query, i, response)) for i, response in answered]
         await connection.run(first, replies, "verdicts")

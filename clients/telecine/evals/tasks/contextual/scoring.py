@@ -9,7 +9,7 @@ from telecine.evals.report.notices import refused_fields
 from telecine.evals.scoring import Metric, Outcome, Scorecard, Table, estimate
 from telecine.evals.store import Run
 from telecine.evals.tasks.contextual.dataset import Saved, category_rank, saved_items
-from telecine.evals.tasks.contextual.judging import JudgeRun, judges_of
+from telecine.evals.tasks.contextual.judging import JudgeRun, judges_of, leading_judge
 from telecine.evals.tasks.contextual.judgments import (
     EXPLANATION,
     OFFICIAL,
@@ -29,11 +29,12 @@ def score_answers(run: Run) -> Scorecard:
     items = sorted(saved_items(run), key=category_rank)
     scored = [item for item in items if item.response]
     judges = judges_of(run)
-    judge = judges[0] if judges else None
+    judge = leading_judge(judges, scored)
     similarities: dict[str, Scores] = {ROUGE: _rouge_scores(run, scored)}
     similarities |= {each.name: each.scores for each in saved_metrics(run)}
     verdicts = {f"judge {each.name}": each.readable_verdicts(scored) for each in judges}
     outcomes = [_outcome(run, item, judge, similarities) for item in items]
+    passed_over = judges[: judges.index(judge)] if judge else judges
 
     metrics = [STRICT, OFFICIAL] if judge else []
     if scored:
@@ -63,7 +64,10 @@ def score_answers(run: Run) -> Scorecard:
         conditions={run.setting("baseline") or "with_image": outcomes},
         metrics=metrics,
         explanation=f"{explanation}An item that failed has a {ROUGE} of 0." if scored else "",
-        notices=list(_notices(run, items, outcomes, judge)),
+        notices=[
+            *(_mute_notice(each, scored) for each in passed_over),
+            *_notices(run, items, outcomes, judge),
+        ],
         tables=tables,
         settings={"judge": judge.settings if judge else None},
         summary=summary,
@@ -104,9 +108,22 @@ def _by_judge(verdicts: Mapping[str, Mapping[str, bool]], items: Sequence[Saved]
     rows = []
     for name, marks in verdicts.items():
         share = stats.proportion((i.image_url, marks.get(i.image_url, False)) for i in items)
-        rows.append([name, f"{len(marks)} of {len(items)}", share])
-    caption = "The first judge was used last, and gives the report's other figures."
+        rows.append([name, f"{len(marks)} of {len(items)}", share if marks else None])
+    caption = "The last judge used is first. The first with verdicts gives the other figures."
     return Table("By judge", ["", "verdicts", STRICT.name], rows, caption, "bars")
+
+
+def _mute_notice(judge: JudgeRun, items: Sequence[Saved]) -> str:
+    cause = next(iter(judge.failures.values()), f"its replies are in judges/{judge.name}")
+    return (
+        f"The judge {judge.settings['model']} gave no readable verdict, and is left out of the "
+        f"scores: {cause}.{_cut_off_hint(judge, [item.image_url for item in items])}"
+    )
+
+
+def _cut_off_hint(judge: JudgeRun, urls: Sequence[str]) -> str:
+    count = sum(map(judge.is_cut_off, urls))
+    return f" {count} were cut off by --judge-max-tokens." if count else ""
 
 
 def _notices(
@@ -123,10 +140,10 @@ def _notices(
         yield f"This run is not judged, and {ROUGE} is not acceptance. See telecine judge."
     if judge:
         yield from refused_fields(judge.settings, "The judge")
-        if unread := sum(outcome.status == "unreadable" for outcome in scored):
+        if unread := [outcome.id for outcome in scored if outcome.status == "unreadable"]:
             yield (
-                f"{unread} of {len(scored)} verdicts were unreadable, also when asked again, "
-                "and count as not accepted."
+                f"{len(unread)} of {len(scored)} verdicts were unreadable, also when asked again, "
+                f"and count as not accepted.{_cut_off_hint(judge, unread)}"
             )
         if len(scored) >= _FEWEST_FOR_A_PATTERN and all(o.status == "correct" for o in scored):
             yield "The judge accepted every answer: read its reasoning before trusting it."
@@ -138,3 +155,8 @@ def _notices(
             f"This is the {baseline} baseline: the model was given text in place of each image. "
             "Making that text is not in the throughput."
         )
+    if run.setting("captioner"):
+        captions = Run(run.path / "captions")
+        if cut := sum(map(captions.is_cut_off, captions.latest)):
+            limit = captions.settings["max_tokens"]
+            yield f"{cut} of {len(captions.latest)} captions were cut off at {limit} tokens."
