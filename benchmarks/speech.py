@@ -1,9 +1,10 @@
-"""Transcripts of synthetic speech, beside transformers' own pipeline with the same Whisper."""
+"""Transcripts' errors and times, beside transformers' own pipeline with the same Whisper."""
 
 import argparse
 import json
+import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import count, product
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 import av
 import numpy as np
 import torch
+from nltk import edit_distance
 from transformers import pipeline
 
 from benchmarks.timing import spread, timed
@@ -20,7 +22,7 @@ from telecine import Client
 from telecine.demo.local_server import local_server
 from telecine_media.audio import SAMPLE_RATE
 from tests.support.questions import distinct_copy
-from tests.support.speech import RATE, sounding_clip, speaker
+from tests.support.speech import RATE, at_level, mixed, music, noise, sounding_clip, speaker
 from tests.support.tiny_families import write_family
 
 _WHO = "My brother", "The teacher", "A young doctor", "Our neighbour", "The old farmer", "Her son"
@@ -29,14 +31,36 @@ _WHAT = "a red door", "the heavy box", "two green bottles", "the small window", 
 _WHEN = "before breakfast", "on Monday", "after the storm"
 
 
-def talk(path: Path, seconds: int) -> Path:
-    say, sounds, clock = speaker(), {}, 0.0
+def talk(seconds: int, pause: float, decibels: int = -22) -> tuple[dict[float, Any], str]:
+    """Sentences by their start times, and their text."""
+    say, sounds, said, clock = speaker(), {}, [], pause
     sentences = [f"{' '.join(words)}." for words in product(_WHO, _DID, _WHAT, _WHEN)]
-    for sentence in np.random.default_rng(0).permutation(sentences):
-        sounds[clock] = say(str(sentence))
-        if (clock := clock + len(sounds[clock]) / RATE + 0.3) > seconds:
+    for sentence in map(str, np.random.default_rng(0).permutation(sentences)):
+        sounds[clock] = at_level(say(sentence), decibels)
+        said.append(sentence)
+        if (clock := clock + len(sounds[clock]) / RATE + pause) > seconds:
             break
-    return Path(sounding_clip(path, sounds, codec="aac"))
+    return sounds, " ".join(said)
+
+
+def scenes() -> Iterator[tuple[str, dict[float, Any], str]]:
+    """Each scene's name, its sounds by their start times, and what is said."""
+    short = SECONDS["short"]
+    yield "speech", *talk(short, 0.3)
+    yield "long speech", *talk(10 * short, 0.3)
+    yield "quiet speech", *talk(short, 0.3, decibels=-60)
+    for name, background in ("music", music), ("noise", noise):
+        for pace, pause in ("speech", 0.3), ("sparse speech", 8):
+            sounds, said = talk(short, pause)
+            yield f"{pace} over {name}", {0: mixed(background(short + 5), sounds)}, said
+        yield name, {0: background(short)}, ""
+    yield "tone", {0: at_level(np.sin(np.arange(short * RATE) * 0.1), -20)}, ""
+
+
+def word_errors(said: str, written: str) -> dict[str, int]:
+    """The word error rate's two counts, without regard to case or punctuation."""
+    right, found = (re.findall(r"\w+", text.lower()) for text in (said, written))
+    return {"words_said": len(right), "word_errors": edit_distance(right, found)}
 
 
 def peer(model: str) -> Callable[[Path], str]:
@@ -62,6 +86,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="openai/whisper-tiny")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--scenes", nargs="+", help="Only the scenes with these names.")
+    parser.add_argument("--no-peer", action="store_true", help="Leave transformers out.")
     args, fresh = parser.parse_args(), count()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -74,17 +100,21 @@ def main() -> None:
             def ours(video: Path) -> str:
                 return " ".join(each.text for each in client.transcribe(video).segments)
 
-            systems = {"telecine": ours, "telecine, again": ours, "transformers": peer(args.model)}
-            for seconds in SECONDS["short"], 10 * SECONDS["short"]:
-                video = talk(folder / "talk.mp4", seconds)
-                words = {name: len(hear(video).split()) for name, hear in systems.items()}
+            systems = {"telecine": ours, "telecine, again": ours}
+            if not args.no_peer:
+                systems["transformers"] = peer(args.model)
+            for scene, sounds, said in scenes():
+                if args.scenes and scene not in args.scenes:
+                    continue
+                video = Path(sounding_clip(folder / "scene.mp4", sounds, codec="aac"))
+                errors = {name: word_errors(said, hear(video)) for name, hear in systems.items()}
                 times = {name: list[float]() for name in systems}
                 for _ in range(args.repeats):
                     copy = distinct_copy(video, folder / "copy.mp4", next(fresh))
                     for system, hear in systems.items():
                         times[system].append(timed(partial(hear, copy)))
                 for system, each in times.items():
-                    row = {"speech_seconds": seconds, "system": system, "words": words[system]}
+                    row = {"scene": scene, "system": system} | errors[system]
                     print(json.dumps(row | {"seconds": spread(each)}), flush=True)
 
 

@@ -167,5 +167,6 @@ def whisper_device(share):
     checkpoint.fetch_weights()
     whisper = Whisper(checkpoint.folder, torch.device("cuda"), share)
     whisper._model.generation_config.max_length = 8
-    whisper.transcribe([Window(0, np.zeros(SAMPLE_RATE, np.float32))])
+    windows = [Window(0, np.zeros(SAMPLE_RATE, np.float32))]
+    whisper.transcribe(windows, whisper.detect_language(windows, [1]))
     return whisper._model.device.type

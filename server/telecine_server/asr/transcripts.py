@@ -2,20 +2,23 @@
 
 import asyncio
 import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, BinaryIO, TypeVar
 
+import numpy as np
 import torch
 
 from telecine_media.reader import MediaReader
 from telecine_server import metrics
 from telecine_server.asr.segments import SpeechSegment, dump_segments, load_segments
-from telecine_server.asr.windows import windows
+from telecine_server.asr.voice import voice_probabilities
+from telecine_server.asr.windows import plan_windows, read_window, sample_evenly
 from telecine_server.errors import CannotStart
 from telecine_server.models.checkpoint import Checkpoint, digest
 from telecine_server.scheduler import Scheduler
@@ -29,7 +32,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-FOLDER = "transcripts-v1"  # Raise the version when the format or the transcribing changes.
+T = TypeVar("T")
+
+FOLDER = "transcripts-v1"  # Raise the version when the format changes.
+# Raise this with any change that alters transcripts, such as a new voice detector. It is part of
+# the model's digest, so the cache misses and a resumed run does not mix the two kinds.
+_METHOD_VERSION = 2
 _FOLDER_BYTES = 10**9  # Over ten thousand hours of speech.
 
 
@@ -85,15 +93,15 @@ class Transcripts:
         if checkpoint.model_type != "whisper":
             raise CannotStart(f"the server's --speech-model, {self._name}, is not a Whisper model")
         checkpoint.fetch_weights()
-        return checkpoint.folder, checkpoint.digest()
+        return checkpoint.folder, digest([checkpoint.digest(), _METHOD_VERSION])
 
     async def _find_or_make(self, key: str, file: MediaFile, weights: Path) -> list[SpeechSegment]:
         if path := self._folder.find(key):
+            # A damaged file is replaced below. One that cannot be read just now is not removed.
             with suppress(OSError, ValueError):
                 found = load_segments(path.read_bytes())
                 self._found.inc()
                 return found
-            self._folder.remove(key)
         async with self._scheduler.reserve_transcription_slot():
             with Stopwatch().stage("transcribe"):
                 made = await file.if_unchanged(self._make(file, weights))
@@ -107,23 +115,31 @@ class Transcripts:
         return made
 
     async def _make(self, file: MediaFile, weights: Path) -> list[SpeechSegment]:
-        segments: list[SpeechSegment] = []
-        loop = asyncio.get_running_loop()
         with self._folder.draft() as path, path.open("rb") as audio:
             await self._reader.audio(file.path, path)
-            remaining = windows(audio)
+            blocks = await _collect(voice_probabilities(audio))
+            if not blocks:
+                return []
+            windows = await asyncio.to_thread(plan_windows, np.concatenate(blocks))
+            batches = await _collect(self._transcribe(audio, windows, weights), self._thread)
+        return sorted(chain.from_iterable(batches), key=lambda segment: segment.start)
 
-            def transcribe_batch() -> list[SpeechSegment] | None:
-                first = next(remaining, None)
-                if first is None:
-                    return None
-                whisper = self._load(weights)
-                return whisper.transcribe([first, *islice(remaining, whisper.batch_size - 1)])
-
-            # A batch at a time, so that cancelling stops the work and videos take turns.
-            while (batch := await loop.run_in_executor(self._thread, transcribe_batch)) is not None:
-                segments += batch
-        return segments
+    def _transcribe(
+        self, audio: BinaryIO, windows: list[range], weights: Path
+    ) -> Iterator[list[SpeechSegment]]:
+        """Yields each batch's segments. The first batch, from all over, decides the language."""
+        if not windows:
+            return
+        whisper = self._load(weights)
+        sampled = sample_evenly(windows, whisper.batch_size)
+        batch = [read_window(audio, frames) for frames in sampled]
+        language = whisper.detect_language(batch, list(sampled.values()))
+        yield whisper.transcribe(batch, language)
+        # A batch takes as long as its longest text, so windows of like length go together.
+        rest = sorted((frames for frames in windows if frames not in sampled), key=len)
+        for at in range(0, len(rest), whisper.batch_size):
+            batch = [read_window(audio, frames) for frames in rest[at : at + whisper.batch_size]]
+            yield whisper.transcribe(batch, language)
 
     def _load(self, weights: Path) -> "Whisper":
         if not self._whisper:
@@ -132,3 +148,11 @@ class Transcripts:
             log.info("loading %s", self._name)
             self._whisper = Whisper(weights, self._device, self._device_bytes)
         return self._whisper
+
+
+async def _collect(steps: Iterator[T], executor: Executor | None = None) -> list[T]:
+    """Runs each step in a thread, so that cancelling stops the work and videos take turns."""
+    loop, results = asyncio.get_running_loop(), []
+    while (result := await loop.run_in_executor(executor, next, steps, None)) is not None:
+        results.append(result)
+    return results

@@ -43,17 +43,28 @@ class Whisper:
         encoder.forward = _cache_last_call(encoder.forward)
 
     @torch.inference_mode()
-    def transcribe(self, windows: Sequence[Window]) -> list[SpeechSegment]:
-        inputs = self._processor(
-            [window.samples for window in windows],
-            sampling_rate=SAMPLE_RATE,
-            return_attention_mask=True,
-            return_tensors="pt",
-        ).to(self._model.device, self._model.dtype)
-        multilingual = getattr(self._model.generation_config, "is_multilingual", False)
+    def detect_language(self, windows: Sequence[Window], weights: Sequence[int]) -> str | None:
+        """The likeliest language over all the windows, or None if the model knows only English."""
+        config = self._model.generation_config
+        if not getattr(config, "is_multilingual", False):
+            return None
+        start = torch.full((len(windows), 1), config.decoder_start_token_id)
+        logits = self._model(
+            self._inputs(windows)["input_features"],
+            decoder_input_ids=start.to(self._model.device),
+            use_cache=False,
+        ).logits
+        languages: dict[str, int] = config.lang_to_id
+        probabilities = logits[:, 0].float().cpu()[:, list(languages.values())].softmax(-1)
+        votes = torch.tensor(weights, dtype=torch.float32) @ probabilities
+        return list(languages)[int(votes.argmax())]
+
+    @torch.inference_mode()
+    def transcribe(self, windows: Sequence[Window], language: str | None) -> list[SpeechSegment]:
         generated = self._model.generate(
-            **inputs,
-            task="transcribe" if multilingual else None,
+            **self._inputs(windows),
+            language=language,
+            task="transcribe" if language else None,
             return_timestamps=True,
             return_segments=True,
             temperature=0.0,
@@ -73,11 +84,19 @@ class Whisper:
                 previous = text
         return segments
 
+    def _inputs(self, windows: Sequence[Window]) -> Any:
+        return self._processor(
+            [window.samples for window in windows],
+            sampling_rate=SAMPLE_RATE,
+            return_attention_mask=True,
+            return_tensors="pt",
+        ).to(self._model.device, self._model.dtype)
+
 
 def _cache_last_call(encode: Callable[..., Any]) -> Callable[..., Any]:
     """Reuses the encoder's last result for the same input.
 
-    transformers encodes a batch three times: for its language, its text, and the test for speech.
+    A batch is encoded up to three times: for its language, its text, and the test for speech.
     """
     last: tuple[torch.Tensor, Any] | None = None
 

@@ -1,15 +1,9 @@
-import io
-from itertools import pairwise
-
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from telecine_media.audio import SAMPLE, SAMPLE_RATE
 from telecine_media.backends.pyav.audio import write_audio
 from telecine_media.errors import OverLimit
-from telecine_server.asr.windows import WINDOW, windows
 from tests.support.speech import RATE, sounding_clip
 
 TONE = (np.sin(np.arange(RATE) * 0.1) * 9000).astype(np.int16)
@@ -40,21 +34,3 @@ def test_audio_is_timed_from_the_first_frame(tmp_path, name, codec, first_frame,
 def test_endless_audio_is_refused(tmp_path):
     with pytest.raises(OverLimit, match="over 24 hours"):
         loud_seconds(sounding_clip(tmp_path / "a.mkv", {0: TONE, 25 * 3600: TONE}))
-
-
-@settings(max_examples=20)
-@given(st.integers(1, 100 * SAMPLE_RATE))
-def test_windows_hold_every_sample_once(length):
-    samples = np.random.default_rng(length).integers(100, 9000, length).astype(SAMPLE)
-    pieces = list(windows(io.BytesIO(samples.tobytes())))
-    assert np.array_equal(np.concatenate([piece.samples for piece in pieces]) * 2**15, samples)
-    assert max(len(piece.samples) for piece in pieces) <= WINDOW
-    for first, second in pairwise(pieces):
-        assert second.start == pytest.approx(first.start + first.seconds)
-
-
-def test_a_window_ends_in_a_pause_and_silence_is_skipped():
-    samples = np.full(100 * SAMPLE_RATE, 5000, SAMPLE)
-    samples[25 * SAMPLE_RATE : 26 * SAMPLE_RATE] = samples[40 * SAMPLE_RATE :] = 0
-    _, second = windows(io.BytesIO(samples.tobytes()))
-    assert 25 < second.start < 26
