@@ -56,6 +56,7 @@ bench: install
 	$(BIN)/python -m benchmarks.decode
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.overheads
+	$(BIN)/python -m benchmarks.fairness
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.speech
 	$(BIN)/python -m benchmarks.replicas

@@ -7,13 +7,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_EVERY_SECONDS = 0.5
+_EVERY_SECONDS = 0.1
 
 _listener = ContextVar[Callable[[], None]]("listener", default=lambda: None)
 
 
 def set_listener(listener: Callable[[], None]) -> None:
-    """Sets the function that this thread's loops call about twice a second."""
+    """Sets the function that this thread's loops call about ten times a second.
+
+    It may raise, to end the job.
+    """
     _listener.set(listener)
 
 

@@ -65,8 +65,8 @@ class VideoRead:
         self.seconds = 0.0  # Summed over the workers.
         self._counted = counted
         self._workers = sum(pool.sizes[name] for name in plan.decoders)
-        # Queueing no more jobs than the workers can take lets other videos' jobs in between.
-        self._job_slots = asyncio.Semaphore(self._workers)
+        # A worker that finishes finds this video's next job waiting, ahead of later videos'.
+        self._job_slots = asyncio.Semaphore(2 * self._workers)
 
     @property
     def decoder(self) -> str:

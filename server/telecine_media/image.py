@@ -3,6 +3,7 @@
 The bare client uses this module, so it imports neither NumPy nor PyAV.
 """
 
+import errno
 import io
 import os
 from collections.abc import Iterator
@@ -36,6 +37,9 @@ def open_image(source: str | bytes, limit_pixels: bool = True) -> Iterator[Image
     except UnidentifiedImageError as error:
         raise InvalidRequest(f"not an image in any of {', '.join(_FORMATS)}") from error
     except (OSError, SyntaxError, ValueError) as error:
+        # Pillow's own errors have no number, and EINVAL is a seek to where a bad header points.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):
+            raise InvalidRequest(f"the file cannot be read: {error.strerror}") from error
         raise InvalidRequest(f"the image is damaged: {error}") from error
 
 

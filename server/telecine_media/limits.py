@@ -10,6 +10,7 @@ MAX_SIDE = 8192
 MAX_PIXELS = MAX_SIDE**2
 READ_AHEAD_BYTES = 256 * _MIB
 STALL_TIMEOUT_S = 60
+IDLE_DECODER_S = 2  # A CPU worker closes a decoder that it has not used for this long.
 WORKER_START_TIMEOUT_S = 600
 
 

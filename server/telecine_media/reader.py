@@ -18,6 +18,7 @@ from telecine_media.backends.base import AUTO, DECODERS, REFERENCE, decoder_clas
 from telecine_media.backends.pyav.write import write_video
 from telecine_media.errors import CannotStart, InvalidRequest, UserFacingError, first_line
 from telecine_media.frame import Frame, host_rgb
+from telecine_media.host import usable_cores
 from telecine_media.index import FrameIndex, Track
 from telecine_media.limits import DeviceBudget
 from telecine_media.observer import DecodeObserver
@@ -118,21 +119,26 @@ async def open_reader(
     stall_timeout_s: float = limits.STALL_TIMEOUT_S,
     budget: DeviceBudget | None = limits.MAX_DEVICE_BUDGET,
     observer: DecodeObserver | None = None,
+    cores: int | None = None,
+    spare_workers: int = 0,
 ) -> AsyncIterator[MediaReader]:
     """Starts the decoders' workers, checks each against the reference, and stops them at the end.
 
     `decoder` is a decoder's name, or "auto" to leave out any that cannot run. `want_planes` asks
     for YCbCr planes in place of RGB; by default they come only with NVDEC. A worker that shows no
     progress for `stall_timeout_s` is killed. With no `budget`, nothing is decoded on the GPU.
+    There is a CPU worker for each of `cores`, by default all, and up to `spare_workers` more for
+    callers that have no job running.
     """
     if decoder != "auto" and decoder not in DECODERS:
         raise CannotStart(f"unknown decoder {decoder!r}: choose from auto, {', '.join(DECODERS)}")
     observer = observer or DecodeObserver()
     why_no_gpu = _why_not_on_gpu(want_planes, budget)
-    pool = WorkerPool(pin_memory, stall_timeout_s, None if why_no_gpu else budget, observer)
+    budget = None if why_no_gpu else budget
+    pool = WorkerPool(pin_memory, stall_timeout_s, budget, observer, cores or usable_cores())
     working = []
     try:
-        await pool.start(REFERENCE)
+        await pool.start(REFERENCE, spare_workers)
         for name in AUTO if decoder == "auto" else [decoder]:
             missing = decoder_class(name).missing_from_host()
             if name == "nvdec" and not missing:

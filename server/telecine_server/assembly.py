@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from telecine_media.host import usable_cores
 from telecine_media.reader import MediaReader, open_reader
 from telecine_server import metrics
 from telecine_server.asr.transcripts import Transcripts
@@ -14,7 +15,7 @@ from telecine_server.cache.tiers import DiskTier, MemoryTier
 from telecine_server.cache.visual_cache import VisualCache
 from telecine_server.config import ServerConfig
 from telecine_server.core import Modality, ServerInfo
-from telecine_server.device import choose_device, driver_cuda_version, why_no_gpu
+from telecine_server.device import choose_device, driver_cuda_version, limit_threads, why_no_gpu
 from telecine_server.encode.base import Encoder
 from telecine_server.encode.batcher import TowerBatcher, runs_kernels
 from telecine_server.encode.passthrough import FramePassthrough
@@ -66,6 +67,8 @@ async def assemble(
     device, chosen_engine = choose_device(), engine_name(config.engine)
     _check_host(device, chosen_engine)
     _watch_gpu_memory(device)
+    cores = usable_cores(config.scheduler.replicas_on_host)
+    limit_threads(device, cores)
     lora = Lora(config.lora) if config.lora else None
     uploads, disk_tier = _open_storage(config)
     model, memory = load_model(config, device)
@@ -78,7 +81,7 @@ async def assemble(
     cache = VisualCache([device_tier, host_tier, disk_tier])
 
     log.info("starting the decoders")
-    async with _open_reader(config, model, memory) as reader:
+    async with _open_reader(config, model, memory, cores) as reader:
         # Before the engine, which sizes its KV cache by the memory that is left.
         encoders = make_encoders(model, memory)
         with progress(f"starting the {chosen_engine} engine"):
@@ -114,7 +117,7 @@ def make_encoders(model: ModelAdapter, memory: MemoryPlan | None) -> dict[Modali
 
 
 def _open_reader(
-    config: ServerConfig, model: ModelAdapter, memory: MemoryPlan | None
+    config: ServerConfig, model: ModelAdapter, memory: MemoryPlan | None, cores: int
 ) -> AbstractAsyncContextManager[MediaReader]:
     device = model.config.device
     on_gpu = device.type == "cuda"
@@ -132,6 +135,8 @@ def _open_reader(
         stall_timeout_s=config.decode_timeout,
         budget=memory.decoders if memory else None,
         observer=metrics.DecodeMetrics(),
+        cores=cores,
+        spare_workers=config.scheduler.max_concurrent_decodes,
     )
 
 

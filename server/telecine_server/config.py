@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from telecine_media.host import usable_memory
+
 GB = 10**9
 
 # Limits on one request. Those on a file and its frames are in `telecine_media.limits`.
@@ -13,6 +15,7 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 16
 MAX_STOP_LENGTH = 256
 MAX_LOCATED = 4096
+MAX_CACHE_SALT_LENGTH = 256
 MAX_KEPT_FRAME_BYTES = 8 * 2**30  # For one video on the general route.
 UPLOAD_STALL_TIMEOUT_S = 60
 
@@ -32,11 +35,11 @@ class SchedulerConfig:
     max_running_requests: int = 256
     # For running requests' embeddings. The engine's copy of them takes as much again.
     host_memory_share: float = 0.2
-    max_concurrent_decodes: int = 4
+    max_concurrent_decodes: int = 4  # Of videos, and as many of images.
     # One video's audio is decoded while another's is transcribed.
     max_concurrent_transcriptions: int = 2
     max_concurrent_previews: int = 2
-    replicas_on_host: int = 1  # They divide the host's memory.
+    replicas_on_host: int = 1  # They divide the host's memory, and any CPU quota.
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,11 @@ class ServerConfig:
     tls_client_ca: Path | None = None
     drain_seconds: float = 10
     decode_timeout: float = 60
+    engine_timeout: float = 90
+    log_level: str = "info"
     media_roots: list[Path] = field(default_factory=list)
     device_cache_bytes: int = 1 * GB
-    host_cache_bytes: int = 4 * GB
+    host_cache_bytes: int = min(4 * GB, usable_memory() // 4)
     disk_cache_bytes: int = 20 * GB
     upload_bytes: int = 20 * GB
     scheduler: SchedulerConfig = field(default_factory=SchedulerConfig)

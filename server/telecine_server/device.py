@@ -15,6 +15,15 @@ def choose_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def limit_threads(device: torch.device, cores: int) -> None:
+    """Keeps torch within a CPU quota, which it does not read, unless the user has set a number."""
+    if cores >= torch.get_num_threads() or "OMP_NUM_THREADS" in os.environ:
+        return
+    torch.set_num_threads(cores)
+    if device.type == "cpu":  # For the engine's process. On a GPU, vLLM limits its own threads.
+        os.environ["OMP_NUM_THREADS"] = str(cores)
+
+
 def why_no_gpu() -> str:
     if not torch.version.cuda:
         return "this torch has no CUDA, so install a build that has"

@@ -1,6 +1,5 @@
 """The interface of a video decoder, and the list of them."""
 
-import os
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
@@ -57,10 +56,9 @@ class Decoder(ABC):
         self.frames_decoded = 0
 
     @staticmethod
-    def worker_count() -> int:
+    def worker_count(cores: int) -> int:
         """How many processes to start on the CPU. The GPU has one, with a thread per engine."""
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        return min(cores or 1, _MAX_CPU_WORKERS)
+        return min(cores, _MAX_CPU_WORKERS)
 
     @staticmethod
     def missing_from_host() -> str | None:
@@ -101,6 +99,9 @@ class Decoder(ABC):
     def conceals_damage(track: Track) -> bool:
         """Whether it may conceal damage in a frame of this track without reporting it."""
         return False
+
+    def close_idle(self) -> None:  # noqa: B027
+        """Frees what it keeps of the files that no job has used lately. Only on the CPU."""
 
     @abstractmethod
     def decode(self, path: str, track: Track, runs: Sequence[Run], planes: bool) -> Decoded:

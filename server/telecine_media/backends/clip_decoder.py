@@ -42,6 +42,9 @@ class ClipDecoder(Decoder):
             return "does not decode a file whose frames can be found only by counting"
         return None
 
+    def close_idle(self) -> None:
+        self._sources.close_idle()
+
     @abstractmethod
     def decode_on_cpu(self, clips: Sequence[Clip]) -> Iterator[NDArray[np.uint8]]:
         """Yields the wanted frames of each clip, in RGB and not yet rotated."""

@@ -52,7 +52,7 @@ class DaliDecoder(ClipDecoder):
         self._pipeline: Any = None
 
     @staticmethod
-    def worker_count() -> int:
+    def worker_count(cores: int) -> int:
         return 2
 
     @staticmethod
@@ -68,6 +68,11 @@ class DaliDecoder(ClipDecoder):
         if not gpu and (track.matrix not in _BT601_MATRICES or track.full_range):
             return "on the CPU gives right colours only for limited-range BT.601, which this is not"
         return None
+
+    def close_idle(self) -> None:
+        super().close_idle()
+        if self._sources.is_empty:
+            self._pipeline = None  # Its buffers never shrink.
 
     def _build(self) -> Any:
         from nvidia.dali import Pipeline, fn, types

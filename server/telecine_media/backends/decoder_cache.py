@@ -1,9 +1,10 @@
 """Keeps idle decoders for reuse, within a limit that the busy ones count towards."""
 
 import threading
+import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 
 class Cached(Protocol):
@@ -11,7 +12,7 @@ class Cached(Protocol):
 
     @property
     def cost(self) -> int:
-        """Bytes of device memory for a hardware decoder, and otherwise 1."""
+        """Bytes of device memory for a hardware decoder, and otherwise its size in 4K videos."""
 
     def close(self) -> None: ...
 
@@ -19,13 +20,23 @@ class Cached(Protocol):
 T = TypeVar("T", bound=Cached)
 
 
+class _Idle(NamedTuple):
+    key: Hashable
+    decoder: Any
+    since: float
+
+
 class DecoderCache:
     """An LRU cache of open decoders, shared by the threads of one worker."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._busy = limit, 0
-        self._idle: list[tuple[Hashable, Any]] = []
+        self._idle: list[_Idle] = []
         self._lock = threading.Lock()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self._idle or self._busy)
 
     @contextmanager
     def use(
@@ -36,15 +47,15 @@ class DecoderCache:
         It costs `scratch` more while in use. One that fails is closed, since its state is unknown.
         """
         with self._lock:
-            found = next((entry for entry in reversed(self._idle) if entry[0] == key), None)
+            found = next((entry for entry in reversed(self._idle) if entry.key == key), None)
             if found:
                 self._idle.remove(found)
-            cost = scratch + (found[1].cost if found else new_cost)
+            cost = scratch + (found.decoder.cost if found else new_cost)
             self._make_room(cost)
             self._busy += cost
         decoder, failed = None, False
         try:
-            decoder = found[1] if found else make()
+            decoder = found.decoder if found else make()
             yield decoder
         except Exception:
             failed = True
@@ -55,10 +66,22 @@ class DecoderCache:
             with self._lock:
                 self._busy -= cost
                 if decoder and not failed:
-                    self._idle.append((key, decoder))
+                    self._idle.append(_Idle(key, decoder, time.monotonic()))
+
+    def close_idle(self, seconds: float) -> None:
+        """Closes the decoders that have been idle for this long."""
+        with self._lock:
+            while self._idle and time.monotonic() - self._idle[0].since >= seconds:
+                self._idle.pop(0).decoder.close()
+
+    def keep_at_most(self, count: int) -> None:
+        """Closes the idle decoders beyond this many."""
+        with self._lock:
+            while len(self._idle) > count:
+                self._idle.pop(0).decoder.close()
 
     def _make_room(self, cost: int) -> None:
         room = self._limit - self._busy - cost
-        while self._idle and sum(decoder.cost for _, decoder in self._idle) > room:
-            self._idle[0][1].close()
+        while self._idle and sum(entry.decoder.cost for entry in self._idle) > room:
+            self._idle[0].decoder.close()
             del self._idle[0]

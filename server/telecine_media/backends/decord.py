@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from telecine_media.backends.base import Decoder
 from telecine_media.backends.clip_decoder import ClipDecoder
 from telecine_media.backends.decoder_cache import DecoderCache
 from telecine_media.backends.gpu import DeviceFrame, Plane
@@ -46,8 +45,8 @@ class DecordDecoder(ClipDecoder):
         self._decord = _library()
 
     @staticmethod
-    def worker_count() -> int:
-        return min(Decoder.worker_count(), _MAX_CPU_WORKERS)
+    def worker_count(cores: int) -> int:
+        return min(cores, _MAX_CPU_WORKERS)
 
     @staticmethod
     def missing_from_host() -> str | None:

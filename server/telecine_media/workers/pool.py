@@ -32,7 +32,7 @@ log = logging.getLogger(__name__)
 Starter = Callable[[], Awaitable[WorkerProcess]]
 
 _MAX_BACKOFF_SECONDS = 60
-# After one of these, a GPU decoder's process gets no more jobs.
+# After one of these, a process gets no more jobs.
 _FATAL_TO_PROCESS = DeviceError, NeedsRestart, WorkerLost
 
 
@@ -45,6 +45,7 @@ class WorkerPool:
         stall_timeout_s: float,
         budget: DeviceBudget | None,
         observer: DecodeObserver,
+        cores: int,
     ) -> None:
         """`stall_timeout_s` is the seconds that a worker may go without showing progress."""
         self.stall_timeout_s = stall_timeout_s
@@ -54,7 +55,7 @@ class WorkerPool:
         self.gpus: dict[str, GpuInfo | None] = {}  # None for a decoder that runs on the CPU.
         # It needs torch and a GPU, so it is made when the first GPU decoder starts.
         self._frame_allocator = cache(partial(FrameAllocator, budget.frames if budget else 0))
-        self._pin_memory = pin_memory
+        self._pin_memory, self._cores = pin_memory, cores
         self._device_bytes = budget.worker if budget else 0
         self._workers: dict[str, CpuWorkers | GpuWorker] = {}
         self._assigned: dict[Job, asyncio.Event] = {}
@@ -64,8 +65,8 @@ class WorkerPool:
     def on_gpu(self) -> dict[str, bool]:
         return {name: gpu is not None for name, gpu in self.gpus.items()}
 
-    async def start(self, name: str) -> None:
-        """Starts every worker of a decoder now, so that no request waits for one."""
+    async def start(self, name: str, spares: int = 0) -> None:
+        """Starts every worker of a decoder and its first spare, so that no request waits."""
         decoder = decoder_class(name)
         started: list[WorkerProcess] = []
         start = partial(WorkerProcess.start, name, self._pin_memory)
@@ -84,24 +85,26 @@ class WorkerPool:
             started.append(await start())
 
         self._workers[name] = CpuWorkers(start, started)
-        self.gpus[name], self.sizes[name] = None, decoder.worker_count()
-        starts = (add() for _ in range(self.sizes[name] - len(started)))
+        self.gpus[name], self.sizes[name] = None, decoder.worker_count(self._cores)
+        self.scheduler.spares[name] = spares
+        starts = (add() for _ in range(self.sizes[name] + min(spares, 1) - len(started)))
         for error in await asyncio.gather(*starts, return_exceptions=True):
             if error:
                 raise error
 
     async def run(self, job: Job, message: Message, receive: Receiver = ignore) -> Message:
         """Waits for a worker, and sends it the message. `receive` gets each array of the reply."""
-        for _ in range(sum(self.sizes.values())):  # Every worker may have died while it was idle.
+        workers = sum(self.sizes.values()) + sum(self.scheduler.spares.values())
+        for _ in range(workers):  # Every one of them may have died while it was idle.
             try:
                 return await self._queue_and_run(job, message, receive)
             except JobNotStarted:
                 log.warning("a worker of decoder %s was lost while idle", job.decoder)
-                job.decoder = None
+                job.decoder, job.is_spare = None, False
         return await self._queue_and_run(job, message, receive)
 
     async def _queue_and_run(self, job: Job, message: Message, receive: Receiver) -> Message:
-        self.scheduler.waiting.append(job)
+        self.scheduler.waiting.add(job)
         assigned = self._assigned[job] = asyncio.Event()
         self._assign()
         try:
@@ -133,11 +136,10 @@ class WorkerPool:
         try:
             reply = await channel.exchange(message, receive_untimed, self.stall_timeout_s)
         except BaseException as error:
-            if channel.process.gpu and not isinstance(error, _FATAL_TO_PROCESS):
-                # Other jobs share the process, so it is not killed for a cancel.
-                self._in_background(self._stop_job(job, channel))
-            else:
+            if isinstance(error, _FATAL_TO_PROCESS):
                 await self._finish(job, channel, error)
+            else:  # A cancel, usually. Starting another process would cost far more than this.
+                self._in_background(self._stop_job(job, channel))
             raise
         seconds = None if "error" in reply else time.perf_counter() - started
         self.scheduler.record(job, seconds)
@@ -214,22 +216,43 @@ class CpuWorkers:
 
     def __init__(self, start: Starter, started: list[WorkerProcess]) -> None:
         self._start, self._idle = start, started
+        self._busy: set[WorkerProcess] = set()
+        self._unclaimed: list[asyncio.Future[WorkerProcess]] = []  # Started for cancelled jobs.
 
     async def acquire(self) -> Channel:
-        while self._idle:
-            process = self._idle.pop()
-            if process.is_alive:
-                return process.channels[0]
-            await process.close()
-        return (await self._start()).channels[0]
+        while self._idle and not self._idle[-1].is_alive:
+            await self._idle.pop().close()
+        process = self._idle.pop() if self._idle else await self._new_process()
+        self._busy.add(process)
+        return process.channels[0]
+
+    async def _new_process(self) -> WorkerProcess:
+        self._unclaimed = [
+            each for each in self._unclaimed if not (each.done() and each.exception())
+        ]
+        start = self._unclaimed.pop() if self._unclaimed else asyncio.ensure_future(self._start())
+        try:
+            return await asyncio.shield(start)
+        except asyncio.CancelledError:
+            self._unclaimed.append(start)
+            raise
 
     async def release(self, channel: Channel, failure: BaseException | None) -> None:
-        if failure:
-            await channel.process.close()
+        process = channel.process
+        if process in self._busy and not failure:
+            self._busy.remove(process)
+            self._idle.append(process)
         else:
-            self._idle.append(channel.process)
+            self._busy.discard(process)
+            await process.close()
 
     async def stop(self) -> None:
+        while self._busy:
+            self._busy.pop().kill()  # Its job then ends, and closes it.
+        for result in await asyncio.gather(*self._unclaimed, return_exceptions=True):
+            if isinstance(result, WorkerProcess):
+                self._idle.append(result)
+        self._unclaimed.clear()
         while self._idle:
             await self._idle.pop().close()
 

@@ -7,7 +7,7 @@ import socket
 import sys
 from asyncio.subprocess import DEVNULL, Process
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from telecine_media import errors, limits
@@ -70,12 +70,16 @@ class Channel:
             raise JobNotStarted("the decoder had stopped before it got the file") from None
         while "array" in (reply := await self._reply(stall_timeout_s)):
             slot = self.device_slot or self.process.slot
-            await receive(await asyncio.to_thread(slot.read, reply["array"]))
+            try:
+                array = await asyncio.to_thread(slot.read, reply["array"])
+            except (OSError, MemoryError) as error:
+                raise errors.shortage_behind(error) or error from None
+            await receive(array)
             self._writer.write(b"\n")
         return reply
 
     async def stop_job(self, stall_timeout_s: float) -> Message:
-        """Ends an exchange that was interrupted. The thread stops between two frames."""
+        """Ends an exchange that was interrupted. The thread stops at its next frame or beat."""
         self._writer.write(b"stop\n")
         while "array" in (reply := await self._reply(stall_timeout_s)):
             pass
@@ -123,10 +127,30 @@ class WorkerProcess:
         frame_allocator: Callable[[], FrameAllocator] | None = None,
     ) -> "WorkerProcess":
         """Starts a worker. With `device_bytes`, it decodes on the GPU if the decoder can."""
-        pairs = [socket.socketpair() for _ in range(MAX_ENGINES if device_bytes else 1)]
-        descriptors = [anonymous_file(), *(theirs.detach() for _, theirs in pairs)]
-        slot = HostSlot(descriptors[0], pin_memory)
         try:
+            worker = await cls._spawn(decoder, pin_memory, MAX_ENGINES if device_bytes else 1)
+        except OSError as error:
+            message = f"a decoder cannot be started now ({error.strerror}): try again"
+            raise errors.OutOfResources(message) from error
+        try:
+            await worker._handshake(device_bytes, frame_allocator)
+        except BaseException as error:
+            await worker.close()
+            if isinstance(error, WorkerLost):
+                raise errors.UserFacingError("a decoder crashed or hung as it started") from None
+            raise
+        return worker
+
+    @classmethod
+    async def _spawn(cls, decoder: str, pin_memory: bool, channels: int) -> "WorkerProcess":
+        with ExitStack() as on_failure, ExitStack() as passed:
+            descriptors, sockets = [anonymous_file()], []
+            slot = HostSlot(descriptors[0], pin_memory)
+            on_failure.callback(slot.close)
+            for _ in range(channels):
+                ours, theirs = socket.socketpair()
+                descriptors.append(passed.enter_context(theirs).fileno())
+                sockets.append(on_failure.enter_context(ours))
             process = await asyncio.create_subprocess_exec(
                 # -P keeps the working directory off the module path.
                 *(sys.executable, "-P", "-m", "telecine_media.workers.main"),
@@ -139,18 +163,12 @@ class WorkerProcess:
                 # in the server's session, since Linux compares niceness only within a session.
                 process_group=0,
             )
-        except BaseException:
-            slot.close()
-            raise
-        finally:
-            for descriptor in descriptors[1:]:
-                os.close(descriptor)
+            on_failure.pop_all()
         worker = cls(process, slot)
         try:
-            for ours, _ in pairs:
+            for ours in sockets:
                 streams = await asyncio.open_unix_connection(sock=ours, limit=_MAX_REPLY_BYTES)
                 worker.channels.append(Channel(worker, streams))
-            await worker._handshake(device_bytes, frame_allocator)
         except BaseException:
             await worker.close()
             raise

@@ -1,8 +1,10 @@
-"""Decides which decoder gets each waiting job: in order of arrival, and by measured speed."""
+"""Decides which decoder gets each waiting job: in turn, and by measured speed."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from telecine_media.turns import FairQueue, Turn
 
 # A decoder's pace is its seconds for a unit of work, as a moving average with this weight.
 _SMOOTHING = 0.25
@@ -21,6 +23,8 @@ class Job:
     work: float = 0  # The pixels to decode.
     device_bytes: int = 0  # The most that a GPU decoder needs for it.
     decoder: str | None = None  # The one that got it.
+    turn: Turn = field(default_factory=Turn.current)
+    is_spare: bool = False  # Whether it runs on a spare worker.
 
 
 class Scheduler:
@@ -28,22 +32,27 @@ class Scheduler:
 
     def __init__(self) -> None:
         self.sizes: dict[str, int] = {}  # How many jobs each decoder runs at once.
+        # How many more it runs for callers that have no job running, since a job may take minutes.
+        self.spares: dict[str, int] = {}
         self.device_bytes: dict[str, int] = {}  # What a GPU decoder's running jobs may need.
         self.down: set[str] = set()
-        self.waiting: list[Job] = []
+        self.waiting = FairQueue[Job]()
         self._running: list[Job] = []
         self._paces: dict[tuple[str, Hashable], float] = {}  # By decoder and kind of job.
         self._next_trial = Counter[tuple[str, Hashable]]()  # In jobs that the other decoder does.
 
     def assign(self) -> list[Job]:
         """Assigns every waiting job that can start now, and returns those jobs."""
+        started = self._assign_to_workers()
+        return started + self._assign_to_spares()
+
+    def _assign_to_workers(self) -> list[Job]:
         started, full = [], set[str]()
         queued_seconds: dict[str, float] = dict.fromkeys(self.sizes, 0.0)
         for job in self.waiting:
-            if len(self._running) == sum(self.sizes.values()):
+            if sum(not other.is_spare for other in self._running) == sum(self.sizes.values()):
                 break
-            up = [name for name in job.decoders if name not in self.down]
-            *others, last = up or [job.fallback or job.decoders[0]]
+            *others, last = self._candidates(job)
             seconds = self._seconds(last, job) or 0.0
             due = queued_seconds[last] / self.sizes[last] + seconds
             in_time = [name for name in others if self._finishes_within(name, job, due)]
@@ -54,8 +63,24 @@ class Scheduler:
             else:
                 full.add(last)  # Smaller jobs behind this one must not starve it.
                 queued_seconds[last] += seconds
-        self.waiting = [job for job in self.waiting if not job.decoder]
+        for job in started:
+            self.waiting.take(job)
         return started
+
+    def _assign_to_spares(self) -> list[Job]:
+        started, busy = [], {job.turn.caller for job in self._running}
+        for job in self.waiting.heads():
+            name = self._candidates(job)[-1]
+            in_use = sum(other.is_spare and other.decoder == name for other in self._running)
+            if job.turn.caller not in busy and in_use < self.spares.get(name, 0):
+                job.is_spare = True
+                self.waiting.take(job)
+                started.append(self._start(job, name))
+        return started
+
+    def _candidates(self, job: Job) -> list[str]:
+        up = [name for name in job.decoders if name not in self.down]
+        return up or [job.fallback or job.decoders[0]]
 
     def trial(self, job: Job) -> Job | None:
         """Returns an assigned copy of a job, if the decoder that did not get it needs measuring.
@@ -101,7 +126,8 @@ class Scheduler:
         return job
 
     def _has_room(self, name: str, job: Job) -> bool:
-        needs = [other.device_bytes for other in self._running if other.decoder == name]
+        running = (other for other in self._running if not other.is_spare)
+        needs = [other.device_bytes for other in running if other.decoder == name]
         total = sum(needs) + job.device_bytes
         return len(needs) < self.sizes[name] and total <= self.device_bytes.get(name, total)
 

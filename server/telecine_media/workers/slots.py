@@ -59,16 +59,22 @@ class HostSlot:
         pinned = torch.empty(view.shape, dtype=torch.uint8, pin_memory=True)
         return pinned.copy_(torch.from_numpy(view))
 
+    def free_pages(self) -> None:
+        """Gives the slot's memory back. Its size stays, so the other end's map is still valid."""
+        if self._host and hasattr(mmap, "MADV_REMOVE"):
+            self._host.madvise(mmap.MADV_REMOVE)
+
     def close(self) -> None:
         if self._descriptor >= 0:
             os.close(self._descriptor)
         self._descriptor, self._host = -1, None
 
     def _host_view(self, description: Description) -> NDArray[Any]:
-        size = os.fstat(self._descriptor).st_size
-        if self._host is None or len(self._host) < size:
-            self._host = mmap.mmap(self._descriptor, size)
-        return np.ndarray(description["shape"], description["dtype"], buffer=self._host)
+        # A cancelled job's read may still be running on another thread, so the map is read once.
+        size, host = os.fstat(self._descriptor).st_size, self._host
+        if host is None or len(host) < size:
+            host = self._host = mmap.mmap(self._descriptor, size)
+        return np.ndarray(description["shape"], description["dtype"], buffer=host)
 
 
 class DeviceSlotWriter:

@@ -4,9 +4,10 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import AsyncIterable, Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from collections import deque
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -16,6 +17,7 @@ from telecine_server import metrics
 from telecine_server.core import MediaKind, MediaLayout, MediaPlan
 from telecine_server.encode.base import VisualEncoder
 from telecine_server.encode.host_pixels import HostPixels
+from telecine_server.encode.tower_thread import TowerThread
 from telecine_server.errors import OverLimit
 from telecine_server.models.adapter import VisionTower
 from telecine_server.timing import Stopwatch
@@ -23,7 +25,8 @@ from telecine_server.timing import Stopwatch
 if TYPE_CHECKING:
     from telecine_server.encode.device_pixels import DevicePixels
 
-T = TypeVar("T")
+# Gives one chunk's pixels. It is called on the tower's thread.
+_MakePixels = Callable[[], torch.Tensor]
 
 # Fixed at start-up, so that a video's embeddings do not depend on what else is running. A GPU gets
 # up to 30,000 patches at once. A CPU gains nothing from batches, and small ones cancel quickly.
@@ -47,7 +50,7 @@ def video_pixels(device: torch.device, dtype: torch.dtype) -> "HostPixels | Devi
 
 
 class TowerBatcher(VisualEncoder):
-    """Runs a vision tower on one thread, where the chunks of concurrent requests take turns.
+    """Runs a vision tower a chunk at a time. Callers take turns, and each one's files go in order.
 
     Embeddings go straight to host memory, so the device holds one chunk however long the video.
     """
@@ -56,7 +59,10 @@ class TowerBatcher(VisualEncoder):
         """`max_pixels` is how many the tower may take at once in its share of the GPU's memory."""
         super().__init__(tower.config)
         self._tower, self._max_pixels = tower, max_pixels or math.inf
-        self._thread = ThreadPoolExecutor(1, "encoder")
+        # On a CPU a video's chunk takes seconds, so images run beside it. A GPU has room for one.
+        shared = TowerThread()
+        on_cpu = self._device.type == "cpu"
+        self._threads = {"video": shared, "image": TowerThread() if on_cpu else shared}
         self._pixels = video_pixels(self._device, self._dtype)
         self.pixels_name = self._pixels.name
         self.pixel_code_version = tower.pixel_code_version
@@ -82,10 +88,12 @@ class TowerBatcher(VisualEncoder):
                 f"GPU holds {fitting}: shrink the image, or serve with a smaller "
                 "--image-option size"
             )
-        output, filled = torch.empty(self._output_shape(layout), dtype=self._dtype), 0
-        for batch in pixels.split(self._chunk_size(_TILE)):
-            filled += await self._encode_chunk(batch, layout, output[filled:], stopwatch)
-        return _completed(output, filled)
+
+        async def chunks() -> AsyncIterator[_MakePixels]:
+            for batch in pixels.split(self._chunk_size(_TILE)):
+                yield partial(batch.to, self._device, self._dtype)
+
+        return await self._encode(chunks(), layout, stopwatch)
 
     async def encode_video(
         self,
@@ -97,24 +105,25 @@ class TowerBatcher(VisualEncoder):
     ) -> torch.Tensor:
         steps = layout.steps
         assert steps
-        chunk: list[Frame] = []
-
-        def to_pixels() -> torch.Tensor:
-            moved = [torch.as_tensor(frame).to(self._device, non_blocking=True) for frame in chunk]
-            return self._pixels(torch.stack(moved), track, steps)
-
         max_frames = _MAX_DECODED_PIXELS // (track.height * track.width)
         chunk_size = self._chunk_size(steps.sizes[-1], max_frames)
-        output, filled = torch.empty(self._output_shape(layout), dtype=self._dtype), 0
-        remaining = count
-        async for frame in frames:
-            chunk.append(frame)
-            remaining -= 1
-            if len(chunk) == chunk_size or not remaining:
-                pixels = await self._run("pixels", to_pixels, stopwatch)
-                chunk.clear()
-                filled += await self._encode_chunk(pixels, layout, output[filled:], stopwatch)
-        return _completed(output, filled)
+
+        def to_pixels(chunk: list[Frame]) -> torch.Tensor:
+            moved = [torch.as_tensor(frame).to(self._device, non_blocking=True) for frame in chunk]
+            pixels = self._pixels(torch.stack(moved), track, steps)
+            chunk.clear()
+            return pixels.to(self._device, self._dtype)
+
+        async def chunks() -> AsyncIterator[_MakePixels]:
+            chunk, remaining = [], count
+            async for frame in frames:
+                chunk.append(frame)
+                remaining -= 1
+                if len(chunk) == chunk_size or not remaining:
+                    yield partial(to_pixels, chunk)
+                    chunk = []
+
+        return await self._encode(chunks(), layout, stopwatch)
 
     def _output_shape(self, layout: MediaLayout) -> tuple[int, int]:
         return layout.token_counts[layout.kind], self._tower.embedding_width
@@ -125,41 +134,52 @@ class TowerBatcher(VisualEncoder):
         frames = min(int(pixels // (size[0] * size[1])), max_frames, _MAX_CHUNK_FRAMES)
         return max(frames // 2, 1) * 2
 
-    async def _encode_chunk(
-        self, pixels: torch.Tensor, layout: MediaLayout, output: torch.Tensor, stopwatch: Stopwatch
-    ) -> int:
-        """Writes the chunk's embeddings at the start of `output`, and returns their number."""
+    async def _encode(
+        self, chunks: AsyncIterable[_MakePixels], layout: MediaLayout, stopwatch: Stopwatch
+    ) -> torch.Tensor:
+        output, filled = torch.empty(self._output_shape(layout), dtype=self._dtype), 0
+        seconds = {"pixels": 0.0, "encode": 0.0, "wait": 0.0}
+        last_ended = 0.0
 
-        def encode() -> int:
-            embeddings = self._tower.encode(pixels.to(self._device, self._dtype), layout)
-            output[: len(embeddings)] = embeddings
-            return len(embeddings)
-
-        return await self._run("encode", encode, stopwatch)
-
-    async def _run(self, stage: str, step: Callable[[], T], stopwatch: Stopwatch) -> T:
-        """Runs a step on the tower's thread, and times it apart from the wait for that thread."""
-
-        def timed() -> tuple[T, float]:
-            started = time.perf_counter()
+        def encode(make_pixels: _MakePixels, queued_at: float) -> None:
+            nonlocal filled, last_ended
             with torch.inference_mode():
-                result = step()
-            if self._device.type == "cuda":
-                torch.cuda.current_stream().synchronize()
-            return result, time.perf_counter() - started
+                started = time.perf_counter()
+                pixels = make_pixels()
+                made = self._time_when_idle()
+                embeddings = self._tower.encode(pixels, layout)
+                output[filled : filled + len(embeddings)] = embeddings
+            filled += len(embeddings)
+            seconds["wait"] += started - max(queued_at, last_ended)
+            last_ended = self._time_when_idle()
+            seconds["pixels"] += made - started
+            seconds["encode"] += last_ended - made
 
-        queued = time.perf_counter()
+        queued = deque[asyncio.Future[None]]()
         try:
-            result, seconds = await asyncio.get_running_loop().run_in_executor(self._thread, timed)
+            async for chunk in chunks:
+                run = partial(encode, chunk, time.perf_counter())
+                queued.append(self._threads[layout.kind].submit(run))
+                # One chunk waits behind the one that runs, or a later file would take its turn.
+                if len(queued) > 1:
+                    await queued.popleft()
+            while queued:
+                await queued.popleft()
         except torch.OutOfMemoryError as error:
             raise OverLimit("the GPU ran out of memory while encoding the frames") from error
-        stopwatch.add(stage, seconds)
-        stopwatch.add("wait", time.perf_counter() - queued - seconds)
-        return result
+        finally:
+            for future in queued:
+                if not future.cancel():
+                    future.exception()  # asyncio would log an error that no one has read.
+            for stage, amount in seconds.items():
+                stopwatch.add(stage, amount)
+        if filled != len(output):
+            raise RuntimeError(f"planned {len(output)} tokens, made {filled}")
+        metrics.ENCODES.inc()
+        return output
 
-
-def _completed(output: torch.Tensor, filled: int) -> torch.Tensor:
-    if filled != len(output):
-        raise RuntimeError(f"planned {len(output)} tokens, made {filled}")
-    metrics.ENCODES.inc()
-    return output
+    def _time_when_idle(self) -> float:
+        """Returns the time, once the device has done what this thread has given it."""
+        if self._device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter()

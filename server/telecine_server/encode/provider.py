@@ -64,7 +64,7 @@ class EmbeddingProvider:
         decoders: dict[Modality, str] = {}
 
         async def encode(modality: Modality) -> torch.Tensor:
-            async with self._scheduler.reserve_decode_slot(stopwatch):
+            async with self._scheduler.reserve_decode_slot(plan.layout.kind, stopwatch):
                 encoding = self._encoders[modality].encode(plan, self._reader, stopwatch)
                 data, decoders[modality] = await plan.file.if_unchanged(encoding)
             return data

@@ -1,15 +1,13 @@
-"""Files that cannot be read, and workers that fail."""
+"""Files that cannot be read."""
 
-import asyncio
 import os
 import wave
 
 import av
 import numpy as np
-import psutil
 import pytest
 
-from telecine_media.errors import InvalidRequest, OverLimit, UserFacingError
+from telecine_media.errors import InvalidRequest, OverLimit
 from tests.support.media import clip
 
 pytestmark = pytest.mark.asyncio(loop_scope="module")
@@ -19,12 +17,6 @@ async def read(reader, path, count=8):
     index = await reader.index(path)
     frames = reader.frames(path, index, index.spread_evenly(count))
     return [frame async for frame in frames]
-
-
-def workers():
-    children = psutil.Process().children()
-    alive = [child for child in children if child.status() != psutil.STATUS_ZOMBIE]
-    return [child for child in alive if "telecine_media.workers.main" in child.cmdline()]
 
 
 @pytest.mark.parametrize("content", [b"", b"plain text\n" * 100, bytes(5000)])
@@ -83,34 +75,3 @@ async def test_a_file_replaced_in_place_is_opened_again(reader, tmp_path):
     await read(reader, path)
     path.write_bytes((tmp_path / "other.mp4").read_bytes())
     assert np.array_equal(await read(reader, path), expected)
-
-
-@pytest.mark.parametrize("fault", ["hung", "crashed"])
-async def test_a_worker_that_fails_on_a_file_costs_one_read(reader, tmp_path, monkeypatch, fault):
-    os.mkfifo(path := tmp_path / "clip.mp4")
-    with monkeypatch.context() as patch:
-        patch.setattr(reader.pool, "stall_timeout_s", 1 if fault == "hung" else 60)
-        job = asyncio.create_task(reader.index(path))
-        # This returns once a worker has opened the pipe, and the worker then waits for its bytes.
-        with await asyncio.to_thread(path.open, "wb"):
-            before = workers()
-            for worker in before if fault == "crashed" else ():
-                worker.kill()
-            with pytest.raises(UserFacingError, match=f"{fault} on this file"):
-                await job
-    assert not all(worker.is_running() for worker in before)
-    path.unlink()
-    assert len(await read(reader, clip(path))) == 8
-
-
-async def test_a_file_is_not_blamed_for_workers_that_died_while_idle(reader, tmp_path):
-    path = clip(tmp_path / "clip.mp4")
-    await asyncio.gather(*(reader.index(path) for _ in range(reader.pool.sizes["pyav"])))
-    lost = workers()
-    for worker in lost:
-        worker.suspend()
-    job = asyncio.create_task(reader.index(path))
-    await asyncio.sleep(0)  # The job is sent to one of them.
-    for worker in lost:
-        worker.kill()
-    assert (await job).frame_count == 60

@@ -8,6 +8,7 @@ from itertools import count
 
 import pytest
 
+from telecine_media.turns import Turn
 from telecine_media.workers.scheduler import Job, Scheduler
 
 CPU_WORKERS, ENGINES, VIDEOS_AT_ONCE, RUNS = 16, 7, 4, 64
@@ -26,11 +27,11 @@ def simulate(decoders, gpu_pace, seed, videos=24, at_once=VIDEOS_AT_ONCE):
     reading, finishing, done, order, now = [], [], set(), count(), 0.0
     while unread or reading:
         while unread and len(reading) < at_once:
-            reading.append((unread.popleft(), deque()))
-        for runs, started in reading:
-            while runs and len(started) < 2 * workers and len(set(started) - done) < workers:
-                started.append(Job(decoders, work=runs.popleft()))
-                scheduler.waiting.append(started[-1])
+            reading.append((unread.popleft(), deque(), Turn("", videos - len(unread))))
+        for runs, started, turn in reading:
+            while runs and len(started) < 2 * workers:
+                started.append(Job(decoders, work=runs.popleft(), turn=turn))
+                scheduler.waiting.add(started[-1])
         for assigned in scheduler.assign():
             for job in filter(None, [assigned, scheduler.trial(assigned)]):
                 pace = gpu_pace(now) if job.decoder == "nvdec" else 1
@@ -40,10 +41,10 @@ def simulate(decoders, gpu_pace, seed, videos=24, at_once=VIDEOS_AT_ONCE):
         scheduler.record(job, seconds)
         scheduler.release(job)
         done.add(job)
-        for _, started in reading:
+        for _, started, _ in reading:
             while started and started[0] in done:
                 started.popleft()
-        reading = [video for video in reading if any(video)]
+        reading = [video for video in reading if any(video[:2])]
     return now
 
 
@@ -83,7 +84,44 @@ def test_a_large_job_is_not_starved_of_device_memory():
     scheduler = Scheduler()
     scheduler.sizes["nvdec"], scheduler.device_bytes["nvdec"] = 3, 10
     first, large, small = jobs = [Job(["nvdec"], device_bytes=size) for size in (4, 8, 2)]
-    scheduler.waiting += jobs
+    for job in jobs:
+        scheduler.waiting.add(job)
     assert scheduler.assign() == [first]
     scheduler.release(first)
     assert scheduler.assign() == [large, small]
+
+
+def one_worker(spares):
+    scheduler = Scheduler()
+    scheduler.sizes["pyav"], scheduler.spares["pyav"] = 1, spares
+    return scheduler
+
+
+def submit(scheduler, caller, arrival=0):
+    scheduler.waiting.add(job := Job(["pyav"], turn=Turn(caller, arrival)))
+    return job
+
+
+def test_callers_take_turns_and_each_ones_oldest_request_goes_first():
+    scheduler, order = one_worker(spares=0), []
+    for turn in "a3", "a1", "a2", "a1":
+        submit(scheduler, turn[0], int(turn[1]))
+    while started := scheduler.assign():
+        if not order:
+            for turn in "b5", "b4", "c6":
+                submit(scheduler, turn[0], int(turn[1]))
+        order.append("{}{}".format(*started[0].turn))
+        scheduler.release(*started)
+    assert order == ["a1", "b4", "c6", "a1", "b5", "a2", "a3"]
+
+
+def test_a_spare_worker_is_only_for_a_caller_with_no_job_running():
+    scheduler = one_worker(spares=1)
+    first, second = submit(scheduler, "a"), submit(scheduler, "a")
+    assert scheduler.assign() == [first]
+    other, third = submit(scheduler, "b"), submit(scheduler, "c")
+    assert scheduler.assign() == [other]
+    scheduler.release(other)
+    assert scheduler.assign() == [third]
+    scheduler.release(first)
+    assert scheduler.assign() == [second]

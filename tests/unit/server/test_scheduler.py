@@ -1,4 +1,5 @@
 import asyncio
+from collections import Counter
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,3 +85,37 @@ async def test_callers_take_turns():
 
     await asyncio.gather(*map(visit, "aaaaabbc"))
     assert "".join(order) == "aabcabaa"
+
+
+@given(st.lists(st.tuples(st.sampled_from("abcd"), *[st.integers(0, 9)] * 2, st.booleans())))
+def test_the_spare_capacity_is_bounded_and_given_back(visits):
+    async def run():
+        gate, inside = Gate(2, spare=2), Counter()
+
+        async def visit(caller, stay):
+            CALLER.set(caller)
+            async with gate.reserve(Demand.one_slot()):
+                inside[caller] += 1
+                try:
+                    assert inside.total() <= 4
+                    assert inside[caller] <= 3
+                    await turns(stay)
+                finally:
+                    inside[caller] -= 1
+
+        async def arrive(caller, delay, stay, gives_up):
+            await turns(delay)
+            task = asyncio.create_task(visit(caller, stay))
+            if gives_up:
+                await turns(2)
+                task.cancel()
+            await asyncio.wait([task])
+            assert task.cancelled() or task.result() is None
+
+        await asyncio.wait_for(asyncio.gather(*(arrive(*each) for each in visits)), 30)
+        staying = [asyncio.create_task(visit(caller, 20)) for caller in "aaaabbcd"]
+        await turns(3)
+        assert +inside == {"a": 2, "b": 1, "c": 1}
+        await asyncio.gather(*staying)
+
+    asyncio.run(run())

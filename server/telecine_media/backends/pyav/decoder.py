@@ -95,6 +95,10 @@ class CpuDecoder(RunDecoder):
     def open(self, path: str, track: Track) -> AbstractContextManager[Source]:
         return self._sources.use(path, track)
 
+    def close_idle(self) -> None:
+        self._sources.close_idle()
+        self._reformatter = VideoReformatter()
+
     def convert(self, frame: VideoFrame, source: Source, planes: bool) -> NDArray[np.uint8]:
         track = source.track
         # The size matters only for a stream whose resolution changes part-way.

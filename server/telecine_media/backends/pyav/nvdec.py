@@ -21,6 +21,7 @@ from telecine_media.index import Track
 _MAX_SURFACES = 32  # NVDEC's own limit.
 _OTHER_SURFACES = 4  # The one that a frame is mapped to, and FFmpeg's copies of wanted frames.
 _CODECS_WITH_STATUS = ("h264", "hevc")  # NVDEC reports damage in no others.
+_MAX_IDLE_FILES = 64  # Small videos would use up the file descriptors before the GPU memory.
 _POLL_SECONDS = 0.0002
 _VP9_SUPERFRAME_MARKER = 0b110
 _AV1_FRAME_UNITS = (3, 6)  # OBU_FRAME_HEADER and OBU_FRAME.
@@ -121,6 +122,7 @@ class NvdecDecoder(RunDecoder):
 
     def open(self, path: str, track: Track) -> AbstractContextManager[Source]:
         assert self.gpu_cache
+        self.gpu_cache.keep_at_most(_MAX_IDLE_FILES)
         return use_source(
             self.gpu_cache,
             path,

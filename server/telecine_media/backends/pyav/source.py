@@ -1,5 +1,6 @@
 """Open videos, each with its decoder, that can be read from any keyframe."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
@@ -22,9 +23,11 @@ from telecine_media.backends.pyav.container import (
 from telecine_media.backends.pyav.ffmpeg_log import check_ffmpeg_log
 from telecine_media.errors import InvalidRequest
 from telecine_media.index import Track
+from telecine_media.limits import IDLE_DECODER_S
 from telecine_media.signature import Signature
 
 _OPEN_FILES = 4
+_PIXELS_PER_FILE = 4096 * 2160  # A larger video counts as several files.
 _SEEK_MARGINS_SECONDS = (0, 1, 10)
 
 
@@ -36,6 +39,7 @@ class Source:
         self._open()
         self.can_skip = _unreferenced_frames_are_marked(self.stream)
         self.frames_decoded = 0
+        self._needs_first_packet = track.codec == "h264"
 
     @property
     def codec(self) -> VideoCodecContext:
@@ -43,7 +47,7 @@ class Source:
 
     @property
     def cost(self) -> int:
-        return 1
+        return _cost_on_cpu(self.track)
 
     def close(self) -> None:
         self.container.close()
@@ -78,10 +82,11 @@ class Source:
         return demux(self.container, self.stream)
 
     def from_keyframe(self, pts: int) -> "Iterator[Packet[VideoStream]]":
-        if not self._used and self.track.codec == "h264":
+        if self._needs_first_packet:
             # The first packet names the encoder, whose known faults FFmpeg then works around.
             self.codec.skip_frame = "ALL"
             self.codec.decode(next(self.from_start()))
+            self._needs_first_packet = False
         self._used = True
         # Some containers seek by decoding time or only roughly, so aim earlier until it is found.
         numerator, denominator = self.track.time_base
@@ -101,6 +106,10 @@ class Source:
                 if packet.is_keyframe and packet.pts is not None and packet.pts > pts:
                     break
         return iter([])
+
+
+def _cost_on_cpu(track: Track) -> int:
+    return math.ceil(track.width * track.height / _PIXELS_PER_FILE)
 
 
 def _unreferenced_frames_are_marked(stream: VideoStream) -> bool:
@@ -135,5 +144,12 @@ class CpuSources:
     def __init__(self) -> None:
         self._cache = DecoderCache(_OPEN_FILES)
 
+    @property
+    def is_empty(self) -> bool:
+        return self._cache.is_empty
+
     def use(self, path: str, track: Track) -> AbstractContextManager[Source]:
-        return use_source(self._cache, path, lambda: Source(path, track), 1)
+        return use_source(self._cache, path, lambda: Source(path, track), _cost_on_cpu(track))
+
+    def close_idle(self) -> None:
+        self._cache.close_idle(IDLE_DECODER_S)
