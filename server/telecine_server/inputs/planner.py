@@ -18,13 +18,13 @@ from telecine_server.inputs.context_budget import (
 )
 from telecine_server.inputs.media_store import MediaStore
 from telecine_server.inputs.prompt import PromptBuilder, PromptDraft
+from telecine_server.inputs.tokenizer import TooManyTokens
 from telecine_server.models.adapter import ModelAdapter
 from telecine_server.single_flight import Memo
 from telecine_server.storage.media_file import MediaFile
 
 _KEPT_INDEXES = 1024  # An hour at 30 frames a second takes under 1 MB.
 _KEPT_LAYOUTS = 64  # The longest take 3 MB.
-_CHARACTERS_PER_TOKEN = 8  # Twice what prose has.
 _SHORT_ANSWER = 16  # Advice leaves room for this many tokens, or for max_tokens if that is given.
 
 
@@ -53,7 +53,6 @@ class RequestPlanner:
     @asynccontextmanager
     async def plan(self, request: Request, min_answer_tokens: int) -> AsyncIterator[RequestPlan]:
         """Keeps the request's files from eviction until the block ends."""
-        await self._refuse_far_too_much_text(request)
         parts = request.media_parts
         async with AsyncExitStack() as files:
             media: list[MediaPlan] = []
@@ -68,7 +67,7 @@ class RequestPlanner:
                 raise await asyncio.to_thread(self._too_long, f"over {num_tokens}", request, media)
 
             layouts = [each.layout for each in media]
-            draft = await asyncio.to_thread(self._prompts.draft, request, layouts)
+            draft = await asyncio.to_thread(self._draft, request, layouts)
             if draft.length + min_answer_tokens > self._max_model_len:
                 raise await asyncio.to_thread(self._too_long, str(draft.length), request, media)
             self._prompts.check_thinking(draft)
@@ -101,15 +100,11 @@ class RequestPlanner:
         )
         return await asyncio.to_thread(plan_video, self._model, self._reader, index, sampling)
 
-    async def _refuse_far_too_much_text(self, request: Request) -> None:
-        """Judges by the text's start, since tokenising megabytes takes seconds and much memory."""
-        parts = (part for message in request.messages for part in message.parts)
-        text = "".join(part for part in parts if isinstance(part, str))
-        enough = _CHARACTERS_PER_TOKEN * self._max_model_len
-        if len(text) > enough:
-            tokens = len(await asyncio.to_thread(self._prompts.encode, text[:enough]))
-            if tokens > self._max_model_len:
-                raise self._too_long(f"over {tokens}", request, [])
+    def _draft(self, request: Request, layouts: Sequence[MediaLayout]) -> PromptDraft:
+        try:
+            return self._prompts.draft(request, layouts, self._max_model_len)
+        except TooManyTokens as error:
+            raise self._too_long(f"over {error.counted}", request, []) from None
 
     def _too_long(
         self, tokens: str, request: Request, media: Sequence[MediaPlan]
@@ -131,7 +126,7 @@ class RequestPlanner:
         as_images = min(largest.layout.as_images, 1)
         blank = replace(largest.layout, text="", token_counts={}, as_images=as_images)
         layouts = [blank if plan is largest else plan.layout for plan in media]
-        rest = self._prompts.draft(request, layouts).length
+        rest = self._draft(request, layouts).length
         answer = min(request.max_tokens or _SHORT_ANSWER, self._max_model_len // 4)
         budget = self._max_model_len - rest - max(answer, 2)
         return settings_that_fit(self._model, largest.video, budget)

@@ -76,9 +76,15 @@ class PromptBuilder:
         self.variables = set(re.findall(r"\w+", source)) - reserved
         has_thinking_tags = any(tag in source for tag in THINKING_TAGS)
         self._can_think = THINKING_OPTION in self.variables or has_thinking_tags
+        self._reads_thinking = has_thinking_tags and _reads_earlier_thinking(template)
 
-    def draft(self, request: Request, layouts: Sequence[MediaLayout]) -> PromptDraft:
-        """Renders and tokenises the request, given a layout for each of its images and videos."""
+    def draft(
+        self, request: Request, layouts: Sequence[MediaLayout], limit: int | None = None
+    ) -> PromptDraft:
+        """Renders and tokenises the request, given a layout for each of its images and videos.
+
+        Text that is far over `limit` raises TooManyTokens before all of it is tokenised.
+        """
         text = self._render(request, layouts)
         if self._template.placeholders:
             expected = [self._template.placeholders[layout.kind] for layout in layouts]
@@ -92,6 +98,8 @@ class PromptBuilder:
             sizes = [len(span.token_ids) for span in spans]
         else:
             sizes = [layout.num_tokens for layout in layouts]
+        if limit:
+            self._guarded.check_length(text, limit)
         token_ids = self._guarded.encode_prompt(text)
         length = len(token_ids) + sum(max(size - 1, 0) for size in sizes)
         return PromptDraft(request, layouts, token_ids, length)
@@ -170,10 +178,13 @@ class PromptBuilder:
         variables, remaining = self._template_variables(request), iter(layouts)
         conversation = []
         for message in request.messages:
-            content = []
+            content: list[dict[str, str]] = []
             for part in message.parts:
                 if isinstance(part, str):
-                    content.append({"type": "text", "text": self._guarded.escape(part)})
+                    escape = self._guarded.escape
+                    if self._reads_thinking and message.role == "assistant" and not content:
+                        escape = self._guarded.escape_around_thinking
+                    content.append({"type": "text", "text": escape(part)})
                 elif (layout := next(remaining)).as_images:
                     content += [{"type": "image"}] * layout.as_images
                 else:
@@ -198,6 +209,19 @@ class PromptBuilder:
         if thinking is not None and THINKING_OPTION in self.variables:
             variables[THINKING_OPTION] = thinking
         return variables
+
+
+def _reads_earlier_thinking(template: ChatTemplate) -> bool:
+    """Whether the template takes the thinking block out of an earlier turn, to drop or keep it."""
+    reply = "{}Thought.{}Answer.".format(*THINKING_TAGS)
+    turns = ("user", "Question."), ("assistant", reply), ("user", "Question.")
+    conversation = [
+        {"role": role, "content": [{"type": "text", "text": text}]} for role, text in turns
+    ]
+    try:
+        return reply not in template.render(conversation, {})
+    except (TemplateError, TypeError):
+        return False
 
 
 def _thinking(request: Request) -> bool | None:

@@ -9,6 +9,7 @@ from telecine_server.config import MAX_CHOICES
 from telecine_server.errors import InvalidRequest, UserFacingError
 
 NOT_NUMBERS = "the model's scores are not numbers: try --dtype bfloat16 or float32"
+_OPENING_CHARACTERS = 1024  # Enough to settle a choice's first tokens, however long it is.
 
 
 class Choices:
@@ -27,7 +28,8 @@ class Choices:
         self._starts: dict[str, set[tuple[int, ...]]] = {}  # Each choice's first tokens.
         owners: dict[tuple[int, ...], str] = {}
         for text in texts:
-            forms = encode(text.strip()), encode(f" {text.strip()}")
+            opening = text.strip()[:_OPENING_CHARACTERS]
+            forms = encode(opening), encode(f" {opening}")
             starts = {tuple(ids[:2] if ids[0] == self.space else ids[:1]) for ids in forms}
             for start in starts:
                 if start in owners:
