@@ -77,7 +77,7 @@ class FrameSampling:
         if self.fps:
             fps = min(self.fps, 1e6)
             if count and round(index.duration * fps, 6) > count:
-                return index.spread_evenly(count)
+                return index.spread_in_time(count)
             # A frame is taken if a tick of the rate falls while it is showing.
             edges = np.append(index.pts, index.track.end_pts) - index.pts[0]
             ticks = np.ceil((edges * (fps * index.seconds_per_tick)).round(6))
@@ -98,7 +98,7 @@ class FrameSampling:
         for time in self.times:
             if not self.start <= time <= end:
                 raise InvalidRequest(f"the time {time:g} s is not from {self.start:g} to {end:g} s")
-        return [index.frame_at(time) for time in self.times]
+        return index.frames_at(self.times)
 
     def size(self, track: Track) -> tuple[int, int]:
         """The height and width of an upright frame as the model's processor gets it."""

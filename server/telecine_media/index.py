@@ -1,12 +1,16 @@
 """What is known of a video without decoding it, and the least decoding that given frames need."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import cached_property
 from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
+
+# In seconds. It allows for jitter and rounded timestamps, and no model is told a finer time.
+_CONSTANT_RATE_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,7 +75,15 @@ class FrameIndex:
 
     @property
     def fps(self) -> float:
+        """The average rate."""
         return self.frame_count / self.duration
+
+    @cached_property
+    def has_constant_rate(self) -> bool:
+        """Whether each frame's number, divided by the average rate, gives its time."""
+        times = (self.pts - self.pts[0]) * self.seconds_per_tick
+        errors = times - np.arange(self.frame_count) / self.fps
+        return bool(np.abs(errors).max() < _CONSTANT_RATE_TOLERANCE)
 
     def timestamps(self, indices: Sequence[int]) -> list[float]:
         return [self._seconds_at(int(self.pts[index])) for index in indices]
@@ -90,6 +102,10 @@ class FrameIndex:
         """The index of the frame that is on screen at this time."""
         return int(np.searchsorted(self.pts, self._pts_at(seconds), side="right")) - 1
 
+    def frames_at(self, times: Iterable[float]) -> list[int]:
+        """The frame on screen at each time. One that is held may be given several times."""
+        return [self.frame_at(time) for time in times]
+
     def _pts_at(self, seconds: float) -> float:
         # Rounded, so that a frame's own timestamp finds that frame.
         return int(self.pts[0]) + round(seconds / self.seconds_per_tick, 3)
@@ -98,6 +114,13 @@ class FrameIndex:
         """Picks `count` frames from the first to the last, or all of them if there are fewer."""
         count = min(count, self.frame_count)
         return [step * (self.frame_count - 1) // max(count - 1, 1) for step in range(count)]
+
+    def spread_in_time(self, count: int) -> list[int]:
+        """Picks the frames on screen at `count` even steps from the first frame to the last."""
+        if self.has_constant_rate:
+            return self.spread_evenly(count)
+        (last,) = self.timestamps([self.frame_count - 1])
+        return self.frames_at(np.linspace(0, last, count).tolist())
 
     def span(self, run: Run) -> int:
         """How many frames lie from the run's keyframe to its last wanted frame."""

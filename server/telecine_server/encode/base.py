@@ -1,7 +1,8 @@
 """The interface of an encoder, and the decoding that the visual encoders share."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable
+from collections import Counter
+from collections.abc import AsyncIterable, AsyncIterator, Iterable
 from contextlib import aclosing
 from typing import NamedTuple
 
@@ -80,8 +81,10 @@ class VisualEncoder(Encoder):
             data = await self.encode_image(image, plan.layout, stopwatch)
             return EncoderOutput(data, IMAGE_DECODER)
         index, indices = plan.video.index, plan.video.frames.frame_indices
-        read = reader.frames(plan.file.path, index, indices, plan.video.decode)
-        async with aclosing(aiter(read)) as frames:
+        uses = Counter(indices)
+        read = reader.frames(plan.file.path, index, list(uses), plan.video.decode)
+        async with aclosing(aiter(read)) as decoded:
+            frames = _repeated(decoded, uses.values()) if len(uses) < len(indices) else decoded
             data = await self.encode_video(
                 frames, len(indices), index.track, plan.layout, stopwatch
             )
@@ -105,3 +108,10 @@ class VisualEncoder(Encoder):
         layout: MediaLayout,
         stopwatch: Stopwatch,
     ) -> torch.Tensor: ...
+
+
+async def _repeated(frames: AsyncIterable[Frame], counts: Iterable[int]) -> AsyncIterator[Frame]:
+    remaining = iter(counts)
+    async for frame in frames:
+        for _ in range(next(remaining)):
+            yield frame

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from telecine_media.frame_sampling import FrameSampling
+import numpy as np
+
+from telecine_media.frame_sampling import FrameSampling, Rule
 from telecine_media.index import FrameIndex
 from telecine_media.limits import MAX_FRAMES
 from telecine_server.core import MediaLayout, VideoPlan
@@ -32,22 +34,31 @@ def lay_out_video(
         # Some models' rules have no upper limit. Any other refusal is raised again below.
         with processor_errors():
             too_many = min(len(model.planner.pick_frames(index)), MAX_FRAMES + 1)
-    count = _most_frames(model, index, sampling, budget, too_many)
-    return _lay_out_exactly(model, index, replace(sampling, frame_count=count or None))
+
+    def thinned(count: int) -> tuple[list[int], MediaLayout]:
+        return _lay_out_exactly(model, index, sampling, lambda span: span.spread_in_time(count))
+
+    count = _largest(lambda n: model.template.count_tokens(thinned(n)[1]) <= budget, too_many)
+    return thinned(count) if count else _lay_out_exactly(model, index, sampling)
 
 
 def settings_that_fit(model: ModelAdapter, video: VideoPlan, budget: int) -> list[str]:
     """Returns advice on the frame count and pixel limit that bring the video within the budget."""
     index, sampling, frames = video.index, video.sampling, video.frames
     advice = []
-    count = _most_frames(model, index, sampling, budget, len(frames.frame_indices))
+
+    def count_fits(count: int) -> bool:
+        counted = replace(sampling, frame_count=count, fps=None, times=())
+        return _length(model, index, counted) <= budget
+
+    count = _largest(count_fits, len(frames.frame_indices))
     if count:
         advice.append(f"{count} frames")
 
-    def fits(side: int) -> bool:
+    def side_fits(side: int) -> bool:
         return _length(model, index, replace(sampling, max_pixels=side**2)) <= budget
 
-    side = _largest(fits, int((frames.height * frames.width) ** 0.5))
+    side = _largest(side_fits, int((frames.height * frames.width) ** 0.5))
     if side:
         advice.append(f"max_pixels {side**2}")
     return advice
@@ -75,28 +86,31 @@ def _video_budget(config: ModelConfig) -> int | None:
 
 
 def _lay_out_exactly(
-    model: ModelAdapter, index: FrameIndex, sampling: FrameSampling
+    model: ModelAdapter, index: FrameIndex, sampling: FrameSampling, rule: Rule | None = None
 ) -> tuple[list[int], MediaLayout]:
+    """`rule` takes the place of the model's own."""
     with processor_errors():
-        indices = sampling.pick(index, model.planner.pick_frames)
+        indices = sampling.pick(index, rule or model.planner.pick_frames)
+        if not index.has_constant_rate and model.planner.needs_even_times:
+            indices = _evenly_timed(index, indices, sampling)
         return indices, model.planner.video_layout(index, indices, sampling.size(index.track))
+
+
+def _evenly_timed(index: FrameIndex, indices: list[int], sampling: FrameSampling) -> list[int]:
+    """Returns as many frames over the same stretch, at even steps. A held frame is repeated."""
+    first, last = index.timestamps([indices[0], indices[-1]])
+    even = index.frames_at(np.linspace(first, last, len(indices)).tolist())
+    if even != indices and (sampling.times or sampling.snap_to_keyframes):
+        raise InvalidRequest(
+            "this model can be told only evenly spaced times, and those frames are not: "
+            "pick them with frames or fps, and without keyframes"
+        )
+    return even
 
 
 def _length(model: ModelAdapter, index: FrameIndex, sampling: FrameSampling) -> int:
     _, layout = lay_out_video(model, index, sampling)
     return model.template.count_tokens(layout)
-
-
-def _most_frames(
-    model: ModelAdapter, index: FrameIndex, sampling: FrameSampling, budget: int, too_many: int
-) -> int:
-    """Returns the most evenly spread frames that fit, or 0 if not even one does."""
-
-    def fits(count: int) -> bool:
-        counted = replace(sampling, frame_count=count, fps=None, times=())
-        return _length(model, index, counted) <= budget
-
-    return _largest(fits, too_many)
 
 
 def _largest(fits: Callable[[int], bool], limit: int) -> int:

@@ -3,6 +3,7 @@
 Every part is frozen once it is loaded. An architecture's module subclasses the parts that differ.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
@@ -21,6 +22,11 @@ from telecine_server.models.config import ModelConfig
 # For a processor that would take every frame. It is what vLLM's own server takes.
 DEFAULT_FRAMES = 32
 IMAGE_AND_VIDEO = frozenset[MediaKind]({"image", "video"})
+# A processor knows only constant rates. Its rule sees variable-rate video as played at this one.
+_PLAYED_FPS = 30
+_MAX_PLAYED_FRAMES = 10**6  # Some rules list every frame.
+# It reads a frame's time as its number over the rate, so at this rate the number is milliseconds.
+_CLOCK_FPS = 1000
 
 Conversation = list[dict[str, Any]]
 
@@ -92,6 +98,11 @@ class LayoutPlanner:
         """Returns the frames that the model's own processor would take."""
         raise self._unsupported("video")
 
+    @property
+    def needs_even_times(self) -> bool:
+        """Whether the model is told one time between frames, and cannot be told each frame's."""
+        return False
+
     def video_layout(
         self, index: FrameIndex, indices: list[int], size: tuple[int, int]
     ) -> MediaLayout:
@@ -120,17 +131,27 @@ class VisionPlanner(LayoutPlanner):
     def pick_frames(self, index: FrameIndex) -> list[int]:
         videos = self.video_processor
         if not videos or not (videos.num_frames or videos.fps):
-            return index.spread_evenly(DEFAULT_FRAMES)
+            return index.spread_in_time(DEFAULT_FRAMES)
         return self._sample_frames(index)
 
     def _sample_frames(self, index: FrameIndex, **rule: float) -> list[int]:
+        """Applies the processor's rule, by time where the frame rate varies."""
+        if index.has_constant_rate:
+            return self._apply_rule(video_metadata(index), rule)
+        count = max(min(round(index.duration * _PLAYED_FPS), _MAX_PLAYED_FRAMES), index.frame_count)
+        fps = count / index.duration
+        played = VideoMetadata(count, fps=fps, duration=index.duration)
+        return sorted(set(index.frames_at(frame / fps for frame in self._apply_rule(played, rule))))
+
+    def _apply_rule(self, video: VideoMetadata, rule: Mapping[str, float]) -> list[int]:
+        count = video.total_num_frames
         try:
-            frames = self.video_processor.sample_frames(video_metadata(index), **rule)
+            frames = self.video_processor.sample_frames(video, **rule)
         except (ValueError, ZeroDivisionError):
-            if index.frame_count > (self.video_processor.num_frames or DEFAULT_FRAMES):
+            if count > (self.video_processor.num_frames or DEFAULT_FRAMES):
                 raise
-            frames = range(index.frame_count)  # The video has fewer than the rule asks for.
-        return [min(int(frame), index.frame_count - 1) for frame in frames]
+            frames = range(count)  # The video has fewer than the rule asks for.
+        return [min(int(frame), count - 1) for frame in frames]
 
     def _pixel_steps(self, *sizes: tuple[int, int]) -> PixelSteps:
         """Returns resizes to these sizes and then the processor's scaling, with frames whole."""
@@ -150,6 +171,14 @@ class VisionPlanner(LayoutPlanner):
 
 
 def video_metadata(index: FrameIndex, indices: list[int] | None = None) -> VideoMetadata:
+    """Describes a video to a processor, so that it finds these frames' true times."""
+    if indices and not index.has_constant_rate:
+        return VideoMetadata(
+            math.ceil(index.duration * _CLOCK_FPS),
+            fps=_CLOCK_FPS,
+            duration=index.duration,
+            frames_indices=[round(time * _CLOCK_FPS) for time in index.timestamps(indices)],
+        )
     return VideoMetadata(
         index.frame_count,
         fps=index.fps,
@@ -175,6 +204,10 @@ class VisionTower(ABC):
     @abstractmethod
     def image_pixels(self, image: torch.Tensor, layout: MediaLayout) -> torch.Tensor:
         """Returns the tower's input, as a batch, for an image of [height, width, 3]."""
+
+    @abstractmethod
+    def tile_pixels(self, layout: MediaLayout) -> int:
+        """Returns the pixels in one tile of an image's batch, or in all of an untiled image."""
 
     @abstractmethod
     def encode(self, pixels: torch.Tensor, layout: MediaLayout) -> torch.Tensor:

@@ -1,5 +1,6 @@
 """The general route: telecine keeps a model's frames, and vLLM runs its processor and tower."""
 
+import math
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
@@ -19,6 +20,11 @@ _KEPT_MEASUREMENTS = 1024
 class GeneralPlanner(VisionPlanner):
     """Estimates a layout's tokens from blank frames, which serves to refuse what cannot fit."""
 
+    @property
+    def needs_even_times(self) -> bool:
+        """As for Qwen2.5-VL and the models built on it."""
+        return any("second_per_grid" in name for name in self.processor.model_input_names)
+
     def video_layout(
         self, index: FrameIndex, indices: list[int], size: tuple[int, int]
     ) -> MediaLayout:
@@ -34,7 +40,13 @@ class GeneralPlanner(VisionPlanner):
         if "video" not in self.modalities:
             tokens = count * self._measure(0, size)
             return MediaLayout("video", "", {"video": tokens}, steps, as_images=count)
-        metadata = {name: value for name, value in video_metadata(index, indices).items() if value}
+        described = video_metadata(index, indices)
+        if self.needs_even_times and not index.has_constant_rate and count > 1:
+            # The processor divides the video's length by the count, to get the time between frames.
+            first, last = index.timestamps([indices[0], indices[-1]])
+            seconds = (last - first) / (count - 1) * count
+            described.total_num_frames = math.ceil(seconds * described["fps"])
+        metadata = {name: value for name, value in described.items() if value}
         return MediaLayout("video", "", {"video": self._video_tokens(count, size)}, steps, metadata)
 
     def image_layout(self, width: int, height: int) -> MediaLayout:

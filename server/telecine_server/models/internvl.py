@@ -1,5 +1,6 @@
 """InternVL in transformers' format: each frame or image tile is a square of fixed token count."""
 
+import math
 from typing import Any
 
 import torch
@@ -99,6 +100,9 @@ class InternVLTower(VisionTower):
         )
         tiles: torch.Tensor = processed.pixel_values
         return tiles
+
+    def tile_pixels(self, layout: MediaLayout) -> int:
+        return int(math.prod(self.config.hf_config.vision_config.image_size))
 
     def encode(self, pixels: torch.Tensor, layout: MediaLayout) -> torch.Tensor:
         features = self.module.get_image_features(pixels.flatten(0, -4))

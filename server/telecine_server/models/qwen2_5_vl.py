@@ -18,6 +18,7 @@ from telecine_server.models.qwen3_vl import Qwen3VLPlanner, Qwen3VLTower, qwen_t
 
 _DEFAULT_FPS = 2  # Qwen's own rate. The processor has none, and would take every frame.
 _VIDEO_TOKENS = 24576  # The paper's budget for a video (arXiv 2502.13923). The processor has none.
+_ROUNDING_FRAMES = 2  # How far the rules that space frames evenly may stray.
 _SIZE_OPTIONS = {"size", "max_pixels", "cap_pixels_per_frame"}
 
 
@@ -54,10 +55,25 @@ class Qwen25VLPlanner(Qwen3VLPlanner):
         self, index: FrameIndex, indices: list[int], size: tuple[int, int]
     ) -> MediaLayout:
         layout = super().video_layout(index, indices, size)
-        fps = len(indices) / _frames_covered(index, indices) * index.fps
-        seconds = torch.tensor(self.video_processor.temporal_patch_size / fps)
-        mm_kwargs = {**layout.mm_kwargs, "second_per_grid_ts": seconds}
+        pair = self.video_processor.temporal_patch_size
+        mm_kwargs = dict(layout.mm_kwargs)
+        if len(indices) <= pair or _are_evenly_timed(index, indices):
+            seconds = pair / (len(indices) / _frames_covered(index, indices) * index.fps)
+        else:
+            rate = self.config.hf_config.vision_config.tokens_per_second
+            times = np.array(index.timestamps(indices[::pair]))
+            positions = ((times - times[0]) * rate).round(6).astype(np.int64)
+            mm_kwargs["time_positions"] = torch.from_numpy(positions)
+            # vLLM starts the next text from this step, which ends at the same last position.
+            seconds = float(positions[-1] + 0.5) / (len(positions) - 1) / rate
+        mm_kwargs["second_per_grid_ts"] = torch.tensor(seconds)
         return replace(layout, mm_kwargs=mm_kwargs, leading_tokens=0)
+
+
+def _are_evenly_timed(index: FrameIndex, indices: list[int]) -> bool:
+    """Whether one step, which is all that the processor gives, describes the frames' times."""
+    even = np.linspace(indices[0], indices[-1], len(indices))
+    return index.has_constant_rate and bool(np.abs(even - indices).max() <= _ROUNDING_FRAMES)
 
 
 def _frames_covered(index: FrameIndex, indices: list[int]) -> float:
@@ -78,6 +94,7 @@ class Qwen25VLTower(Qwen3VLTower):
         grids = super()._grids(layout)
         seconds = float(layout.mm_kwargs.get("second_per_grid_ts", 0))
         step = seconds * self.config.hf_config.vision_config.tokens_per_second
-        for number, grid in enumerate(grids):
-            grid[0] = int(number * step)
+        even = [number * step for number in range(len(grids))]
+        for grid, position in zip(grids, layout.mm_kwargs.get("time_positions", even), strict=True):
+            grid[0] = int(position)
         return [np.concatenate(grids, axis=1)]

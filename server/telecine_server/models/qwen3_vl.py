@@ -115,6 +115,12 @@ class Qwen3VLTower(VisionTower):
         patches: torch.Tensor = processed["pixel_values"]
         return patches[None]
 
+    def tile_pixels(self, layout: MediaLayout) -> int:
+        """The tower takes an image as a pair of equal frames."""
+        images = self.processor.image_processor
+        patches = int(layout.mm_kwargs["image_grid_thw"].prod())
+        return int(patches * images.temporal_patch_size * images.patch_size**2)
+
     def encode(self, pixels: torch.Tensor, layout: MediaLayout) -> torch.Tensor:
         if layout.kind == "image":
             grid = layout.mm_kwargs["image_grid_thw"].tolist()

@@ -73,6 +73,9 @@ class SmolVLMTower(VisionTower):
         tiles: torch.Tensor = processed.pixel_values[0]
         return tiles
 
+    def tile_pixels(self, layout: MediaLayout) -> int:
+        return int(self.processor.image_processor.max_image_size["longest_edge"] ** 2)
+
     def encode(self, pixels: torch.Tensor, layout: MediaLayout) -> torch.Tensor:
         patches = self.module["vision_model"](pixels.flatten(0, -4)).last_hidden_state
         embeddings: torch.Tensor = self.module["connector"](patches)

@@ -71,6 +71,14 @@ def test_layouts_are_what_the_processor_makes_of_real_pixels(
         torch.testing.assert_close(value, torch.as_tensor(made[field][0]))
 
 
+@pytest.mark.parametrize("name", [*FAST, "smolvlm"])
+def test_an_images_load_on_the_tower_is_known_from_its_size(checkpoint, tiny_model, name):
+    model = adapter_of(tiny_model if name == "smolvlm" else checkpoint(name))
+    layout = model.planner.image_layout(300, 130)
+    pixels = model.tower.image_pixels(torch.zeros(130, 300, 3, dtype=torch.uint8), layout)
+    assert model.tower.tile_pixels(layout) == pixels[0].numel() // 3
+
+
 @pytest.mark.parametrize("name", FAST)
 @pytest.mark.parametrize("count", [1, 2, 3, 33])
 def test_a_very_short_video_is_encoded(checkpoint, name, count):

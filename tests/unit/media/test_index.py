@@ -1,11 +1,12 @@
 from itertools import accumulate, pairwise
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from telecine_media.backends.pyav import packets
 from telecine_media.backends.pyav.probe import probe
-from tests.support.media import clip, plain_index
+from tests.support.media import clip, plain_index, remux
 
 
 @st.composite
@@ -49,3 +50,40 @@ def test_an_mp4_is_indexed_without_demuxing_it(tmp_path, monkeypatch):
     monkeypatch.setattr(packets, "_collect", counting)
     assert probe(str(path)).frame_count == 900
     assert len(demuxed) < 200
+
+
+@given(st.lists(st.integers(-15, 15), min_size=2, max_size=300))
+def test_jitter_and_rounding_leave_a_rate_constant(jitter):
+    pts = [round(number * 1000 / 29.97) + each for number, each in enumerate(jitter)]
+    index = plain_index(pts, time_base=(1, 1000), end_pts=pts[-1] + 33)
+    assert index.has_constant_rate
+    assert index.spread_in_time(7) == index.spread_evenly(7)
+
+
+def test_real_videos_have_a_constant_rate(real_data):
+    videos = [path for path in (real_data / "videos").iterdir() if path.suffix != ".md"]
+    assert {probe(str(path)).has_constant_rate for path in videos} == {True}
+
+
+def test_a_last_frame_that_is_held_makes_the_rate_vary():
+    assert not plain_index(range(0, 100, 10), end_pts=6000).has_constant_rate
+
+
+@pytest.mark.parametrize(("first", "second"), [(0, 0), (10, 0), (10_000, 0), (0, 10_000)])
+def test_joined_recordings_follow_each_other_whatever_their_clocks(tmp_path, first, second):
+    source = clip(tmp_path / "clip.mp4", 20, size=(32, 32))
+    parts = [
+        remux(source, tmp_path / "part.ts", lambda frame, at=at: frame + 10 + at).read_bytes()
+        for at in (first, second)
+    ]
+    (tmp_path / "joined.ts").write_bytes(b"".join(parts))
+    index = probe(str(tmp_path / "joined.ts"))
+    assert index.timestamps(range(40)) == pytest.approx([frame / 10 for frame in range(40)])
+    assert index.duration == pytest.approx(4)
+
+
+def test_a_repeated_stamp_leaves_the_other_frames_their_times(tmp_path):
+    frames = [0, 1, 2, 2, 4, 50, 200, 201]
+    source = clip(tmp_path / "clip.mp4", len(frames), size=(32, 32), options={"bf": "0"})
+    index = probe(str(remux(source, tmp_path / "screen.mkv", lambda frame: frames[int(frame)])))
+    assert index.timestamps(range(8)) == pytest.approx([at / 10 for at in frames], abs=0.002)

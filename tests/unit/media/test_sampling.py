@@ -42,6 +42,12 @@ def test_rules(options, frames):
     assert FrameSampling(**options).pick(STEADY, ends) == frames
 
 
+def test_a_cap_on_a_rate_spreads_its_frames_in_time():
+    index = plain_index([*range(0, 1000, 5), *range(1000, 6001, 100)])
+    frames = FrameSampling(fps=2, frame_count=5).pick(index)
+    assert index.timestamps(frames) == [0, 15, 30, 45, 60]
+
+
 @given(st.lists(st.integers(1, 300), min_size=1, max_size=100), st.data())
 def test_at_any_rate_a_frames_own_time_finds_it(gaps, data):
     index = plain_index(list(accumulate(gaps)), time_base=(1001, 30000))

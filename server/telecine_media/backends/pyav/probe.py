@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 from fractions import Fraction
+from itertools import pairwise
 
 import numpy as np
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.reformatter import ColorRange
 from av.video.stream import VideoStream
+from numpy.typing import NDArray
 
 from telecine_media.backends.pyav.container import (
     check_codec,
@@ -26,6 +28,10 @@ from telecine_media.limits import MAX_SIDE
 _FRAME_PER_PACKET = {"h264", "hevc", "vp9", "av1", "mpeg2video", "mjpeg", "prores", "ffv1"}
 # Containers that store presentation times. For the others FFmpeg guesses, wrongly with B-frames.
 _TIMED_CONTAINERS = {"mov", "matroska", "flv", "mpegts", "ivf"}
+# In these containers, a step of over 10 s is a jump of the clock, as in ffmpeg and ffplay.
+_JUMPING_CONTAINERS = {"mpegts", "mpeg"}
+_CLOCK_JUMP_S = 10
+_MAX_REORDERED_FRAMES = 16
 
 
 def probe(path: str) -> FrameIndex:
@@ -37,9 +43,9 @@ def probe(path: str) -> FrameIndex:
         if first_pts is not None and _packets_are_timed_frames(track, kind):
             packets = read_packets(path, track.stream)
             index = _from_packets(track, packets, first_pts, step) if packets else None
-            if index:
+            if index and not _clock_jumps(np.diff(index.pts), track, kind).any():
                 return index
-        return _by_decoding(path, track, step)
+        return _by_decoding(path, track, kind, step)
 
 
 def first_frame_seconds(path: str) -> float:
@@ -105,7 +111,7 @@ def _from_packets(track: Track, packets: Packets, first_pts: int, step: int) -> 
     return FrameIndex(replace(track, end_pts=end_pts, seekable=True), pts, keyframes)
 
 
-def _by_decoding(path: str, track: Track, step: int) -> FrameIndex:
+def _by_decoding(path: str, track: Track, container_name: str, step: int) -> FrameIndex:
     stamps: list[int | None] = []
     is_keyframe, duration = [], 0
     with open_container(path) as container:
@@ -114,9 +120,40 @@ def _by_decoding(path: str, track: Track, step: int) -> FrameIndex:
             stamps.append(frame.pts)
             is_keyframe.append(frame.key_frame)
             duration = frame.duration
-    if None in stamps or len(set(stamps)) < len(stamps):
+    if _tell_nothing(stamps, container_name):
         pts, duration = np.arange(len(stamps)) * step, step
     else:
-        pts = np.sort(np.array(stamps, np.int64))
+        pts = _ascending(np.array(stamps, np.int64), track, container_name, step)
     end_pts = int(pts[-1]) + (duration or step)
     return FrameIndex(replace(track, end_pts=end_pts), pts, pts[is_keyframe])
+
+
+def _tell_nothing(stamps: list[int | None], container: str) -> bool:
+    """Whether a stamp is missing, most repeat the one before, or FFmpeg's guesses collide."""
+    if None in stamps:
+        return True
+    if container in _TIMED_CONTAINERS:
+        return sum(a == b for a, b in pairwise(stamps)) > len(stamps) / 2
+    return len(set(stamps)) < len(stamps)
+
+
+def _ascending(
+    stamps: NDArray[np.int64], track: Track, container: str, step: int
+) -> NDArray[np.int64]:
+    """Returns the times of frames as they are shown. A jump of the clock takes one usual step."""
+    ordered = np.sort(stamps)
+    places = np.abs(np.argsort(stamps) - np.arange(len(stamps)))
+    if np.diff(ordered).all() and places.max() <= _MAX_REORDERED_FRAMES:
+        stamps = ordered  # They are in decoding order, or in order already.
+    gaps = np.diff(stamps)
+    gaps[(gaps < 0) | _clock_jumps(gaps, track, container)] = step
+    pts = np.cumsum([stamps[0], *gaps])
+    # A frame that shares its stamp follows one tick later.
+    numbers = np.arange(len(pts))
+    ascending: NDArray[np.int64] = np.maximum.accumulate(pts - numbers) + numbers
+    return ascending
+
+
+def _clock_jumps(gaps: NDArray[np.int64], track: Track, container: str) -> NDArray[np.bool_]:
+    longest = _CLOCK_JUMP_S / Fraction(*track.time_base)
+    return (gaps > int(longest)) & (container in _JUMPING_CONTAINERS)
