@@ -13,11 +13,12 @@ from pydantic import TypeAdapter, ValidationError
 from telecine.errors import TelecineError
 
 T = TypeVar("T")
+File = Path | zipfile.Path
 
 _CANONICAL = json.JSONEncoder(sort_keys=True)
 
 
-def read_text(path: Path | zipfile.Path) -> str:
+def read_text(path: File) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:

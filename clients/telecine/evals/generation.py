@@ -28,6 +28,10 @@ class Generation(GenerationOptions):
         default = _THINKING_TOKENS if self.thinking else max_tokens
         return replace(self, max_tokens=self.max_tokens or default)
 
+    def seeded_by(self, item_id: str) -> list[str]:
+        """The item's id if it decides the answer, as it does by its seed when sampling."""
+        return [item_id] if self.temperature else []
+
     def query(
         self, item_id: str, messages: Sequence[Message], choices: Sequence[str] = ()
     ) -> Query:

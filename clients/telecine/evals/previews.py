@@ -16,7 +16,7 @@ from telecine.evals.group import Group
 from telecine.evals.images import data_url, thumbnail
 from telecine.evals.progress import ProgressBar
 from telecine.evals.store import Run, RunStopped
-from telecine.types import Image
+from telecine.types import Answer, Image
 
 _FRAME_SIDE, _IMAGE_SIDE = 192, 640
 _AT_ONCE = 2
@@ -35,6 +35,10 @@ def read_preview(run: Run, group_id: str) -> Preview | None:
     return read_json(path, TypeAdapter(Preview), "a preview") if path.exists() else None
 
 
+def discard_preview(run: Run, group_id: str) -> None:
+    _path(run, group_id).unlink(missing_ok=True)
+
+
 def _path(run: Run, group_id: str) -> Path:
     return run.path / "previews" / f"{digest(group_id)[:32]}.json"
 
@@ -44,7 +48,11 @@ async def save_previews(
 ) -> None:
     """Saves the previews that the run lacks. It follows the questions, so as not to slow them."""
     # Latest first, since a server that has dropped uploads still has those.
-    order = {record.group: n for n, record in enumerate(run.history) if record.answer}
+    order = {
+        record.group: n
+        for n, record in enumerate(run.history)
+        if record.answer and run.latest[record.id] is record
+    }
     wanted = (g for g in groups if g.shown and g.id in order and not _path(run, g.id).exists())
     waiting = sorted(wanted, key=lambda group: -order[group.id])
     if not (frames and waiting):
@@ -54,7 +62,7 @@ async def save_previews(
 
     async def save(group: Group, replica: str, model: Model) -> None:
         try:
-            preview = await _make(model, group, run, order[group.id], frames)
+            preview = await make_preview(model, group, run.history[order[group.id]].answer, frames)
             write_text(_path(run, group.id), preview.model_dump_json())
         except (Exception, asyncio.CancelledError) as error:
             errors.append(cause_of(error))
@@ -69,12 +77,11 @@ async def save_previews(
         print(f"The report will lack some pictures: {errors[0]}", file=sys.stderr)
 
 
-async def _make(model: Model, group: Group, run: Run, record: int, frames: int) -> Preview:
+async def make_preview(model: Model, group: Group, answer: Answer | None, frames: int) -> Preview:
     assert group.shown
     if isinstance(group.shown, Image):
         jpeg = await asyncio.to_thread(thumbnail, group.shown.source, _IMAGE_SIDE)
         return Preview(pictures=[data_url(jpeg)])
-    answer = run.history[record].answer
     plan = answer.receipt.media[0].plan if answer else None
     assert plan
     seen = len(plan.frame_indices)

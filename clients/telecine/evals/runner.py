@@ -13,6 +13,7 @@ from telecine.evals.attempt import AttemptTimer
 from telecine.evals.backends.model import Model
 from telecine.evals.failures import CANCELLED, cause_of
 from telecine.evals.group import Group, Item
+from telecine.evals.hashes import InputHasher
 from telecine.evals.progress import ProgressBar
 from telecine.evals.store import Record, RunFolder, RunStopped
 from telecine.types import Query
@@ -52,6 +53,7 @@ async def run(
     if not waiting:
         return
     recorded: set[str] = set()  # A group that moves to another replica skips these items.
+    hasher = InputHasher(folder, router)
 
     def record(group: Group, item: Item, **fields: Any) -> None:
         fields |= {"sitting": timer.number, "elapsed_seconds": timer.elapsed}
@@ -63,8 +65,9 @@ async def run(
         started = time.perf_counter()
         fields: dict[str, Any] = {"replica": replica if router.replicas.has_several else ""}
         try:
+            fields["inputs"] = await hasher.digests(item.inputs)
             query = await item.make_query(model)
-            fields["prompt"] = _prompt_text(query)
+            fields["prompt"] = prompt_text(query)
             fields["answer"] = await batch_of(model)(query)
         except (Exception, asyncio.CancelledError) as error:
             fields["error"] = cause_of(error)
@@ -92,7 +95,7 @@ async def run(
                         record(group, item, latency_seconds=0, error=CANCELLED)
 
 
-def _prompt_text(query: Query) -> str:
+def prompt_text(query: Query) -> str:
     """Returns the prompt as a record keeps it: without its media, and with a long middle cut."""
     text = "\n\n".join(
         "\n".join(

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +18,10 @@ from telecine.types import Answer, ServerInfo
 
 FORMAT_VERSION = 1
 _SHOWN_CHARACTERS = 120
+# Digests of the whole data. They may change, once every answer is recorded with its own inputs.
+_DATA_SETTINGS = "questions_digest", "examples_digest"
+
+Digests = dict[str, str]  # Of a question's inputs, by their names.
 
 
 class RunStopped(TelecineError):
@@ -37,6 +41,9 @@ class Record(BaseModel):
     prompt: str = ""  # Its text, with the middle of a long one left out.
     replica: str = ""  # The one that answered, if there were several.
     request_id: str = ""  # Of a failed request, in its server's log.
+    inputs: Digests = {}
+    changed: list[str] = []  # If it withdraws an answer, the inputs that have changed since.
+    is_copy: bool = False  # Of an earlier line with the same inputs, so nothing was asked.
 
 
 class Attempt(BaseModel):
@@ -60,6 +67,7 @@ class RunMetadata(BaseModel, extra="allow"):
 
 
 _ATTEMPTS = TypeAdapter(dict[int, Attempt])
+_ADOPTED = TypeAdapter(dict[str, Digests])
 
 
 class Run:
@@ -120,12 +128,38 @@ class RunFolder(Run):
     def __init__(self, path: Path, journal: BinaryIO) -> None:
         super().__init__(path)
         self._journal = journal
+        file = path / "inputs.json"
+        self._adopted = read_json(file, _ADOPTED, "telecine's") if file.exists() else {}
 
     def add(self, record: Record) -> None:
         self._journal.write(record.model_dump_json().encode() + b"\n")
         self._journal.flush()
         self.history.append(record)
         self.latest[record.id] = record
+
+    def withdraw(self, item_id: str, changed: Sequence[str]) -> None:
+        """Replaces an answer by an error, so that the item is asked again."""
+        old = self.latest[item_id]
+        self.add(
+            Record(
+                id=item_id,
+                group=old.group,
+                error=f"its {' and '.join(changed)} changed, and it has not been asked again",
+                changed=list(changed),
+                latency_seconds=0,
+                sitting=old.sitting,
+                elapsed_seconds=0,
+            )
+        )
+
+    def inputs_of(self, record: Record) -> Digests:
+        """Empty if they are not known."""
+        return record.inputs or self._adopted.get(record.id, {})
+
+    def adopt_inputs(self, inputs: Mapping[str, Digests]) -> None:
+        """Saves, by id, the inputs of answers that were recorded without them."""
+        self._adopted |= inputs
+        write_json(self.path / "inputs.json", self._adopted)
 
     def next_attempt(self) -> int:
         return 1 + max([0, *self.attempts, *(record.sitting for record in self.history)])
@@ -143,9 +177,12 @@ class RunFolder(Run):
     def add_settings(self, **settings: Any) -> None:
         """Records or checks settings that are known only once work has begun."""
         if new := {name: value for name, value in settings.items() if name not in self.settings}:
-            self.settings.update(new)
-            write_json(self.path / "run.json", self.metadata.model_dump(mode="json"))
+            self.replace_settings(new)
         self.require_settings(**settings)
+
+    def replace_settings(self, settings: Mapping[str, Any]) -> None:
+        self.settings.update(settings)
+        write_json(self.path / "run.json", self.metadata.model_dump(mode="json"))
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[tuple[str, str, str]]:
@@ -191,7 +228,9 @@ def open_run(path: Path, settings: dict[str, Any], context: dict[str, Any]) -> I
             folder = RunFolder(path, journal)
             if "benchmark" in settings:  # Alone first, since every other setting would differ too.
                 folder.require_settings(benchmark=settings["benchmark"])
-            folder.require_settings(**settings)
+            answers = (record for record in folder.latest.values() if record.answer)
+            free = _DATA_SETTINGS if all(map(folder.inputs_of, answers)) else ()
+            folder.require_settings(**{k: v for k, v in settings.items() if k not in free})
             # A line cut short by a crash is dropped, and its question asked again.
             journal.seek(0)
             journal.truncate(journal.read().rfind(b"\n") + 1)

@@ -23,6 +23,8 @@ class Benchmark(ABC):
     options_type: ClassVar[type[Any]]  # The model that gives its command's flags.
     data_help: ClassVar[str] = "The data set."
     examples: ClassVar[Sequence[str]] = ("DATA --out runs/first",)  # For its command's help.
+    # Patterns of the files that `finish` writes. They are deleted when the data changes.
+    outputs: ClassVar[Sequence[str]] = ()
 
     title: str
     origin: str  # Where the questions came from.
@@ -43,6 +45,9 @@ class Benchmark(ABC):
     @abstractmethod
     async def groups(self, connection: "Connection", folder: RunFolder) -> Sequence["Group"]:
         """The questions. Work done here is not timed."""
+
+    def discard_stale(self, folder: RunFolder) -> None:  # noqa: B027
+        """Before any question is asked, discards what was made from answers that are gone."""
 
     async def finish(self, folder: RunFolder) -> None:  # noqa: B027
         """Writes all that `score` will need besides the answers."""

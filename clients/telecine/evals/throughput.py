@@ -58,7 +58,8 @@ def measure(
     def rate(amount: float) -> float:
         return amount / seconds if seconds else 0.0
 
-    answered = [(record, record.answer.receipt) for record in history if record.answer]
+    asked = (record for record in history if not record.is_copy)
+    answered = [(record, record.answer.receipt) for record in asked if record.answer]
     durations: dict[tuple[str, str], float] = {}
     sources = Counter(dict.fromkeys(("miss", "device", "host", "disk"), 0))
     encoded = defaultdict[str, bool](bool)

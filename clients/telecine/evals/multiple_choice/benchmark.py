@@ -18,15 +18,14 @@ from telecine.async_client import AsyncClient
 from telecine.errors import RequestError, TelecineError
 from telecine.evals.backends.connection import Connection
 from telecine.evals.backends.model import Model
-from telecine.evals.files import digest, read_json, write_json
-from telecine.evals.group import Group, Item
+from telecine.evals.files import File, digest, read_json, write_json
+from telecine.evals.group import Group, Inputs, Item
 from telecine.evals.multiple_choice import prompt, subtitles
 from telecine.evals.multiple_choice.answers import strict_letter
 from telecine.evals.multiple_choice.options import Options
 from telecine.evals.multiple_choice.questions import (
     Dataset,
     Entry,
-    File,
     Question,
     Select,
     check_found,
@@ -70,6 +69,7 @@ class MultipleChoiceBenchmark(Benchmark):
     """
 
     options_type: ClassVar[type[Options]] = Options
+    outputs: ClassVar[Sequence[str]] = ("questions.json",)
     max_tokens: ClassVar[int] = 16
     template: str = prompt.TEMPLATE
 
@@ -213,9 +213,23 @@ class MultipleChoiceBenchmark(Benchmark):
         for condition in self.conditions:
             for question in entry.questions:
                 for turns in turns_of(question, self.options.rotations):
-                    key = item_id(condition, question, turns)
-                    items.append(Item(key, partial(query, key, question.rotated(turns), condition)))
+                    key, asked = item_id(condition, question, turns), question.rotated(turns)
+                    make_query = partial(query, key, asked, condition)
+                    inputs = self._inputs(key, asked, entry, condition)
+                    items.append(Item(key, make_query, inputs, condition == TRANSCRIPT))
         return Group(entry.video_id, entry.size_bytes, items, self._video(entry))
+
+    def _inputs(self, key: str, question: Question, entry: Entry, condition: str) -> Inputs:
+        """The right answer and the labels are not among them, since they only change the score."""
+        words = [condition, question.text, *question.options, digest(question.metadata)]
+        inputs: dict[str, Sequence[str | File]] = {
+            "question": [*words, *self.options.generation.seeded_by(key)]
+        }
+        if entry.file and (condition == TRANSCRIPT or not self.options.blind):
+            inputs["video"] = [entry.file]
+        if condition == WITH:
+            inputs["subtitles"] = [entry.subtitles] if entry.subtitles else []
+        return inputs
 
     async def _context(
         self, entry: Entry, condition: str, folder: RunFolder, model: Model

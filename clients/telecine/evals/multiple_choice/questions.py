@@ -1,7 +1,6 @@
 """Multiple-choice questions, and the videos that they are about."""
 
 import re
-import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,13 +10,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator
 
 from telecine.errors import TelecineError
-from telecine.evals.files import abbreviate
+from telecine.evals.files import File, abbreviate
 
 LETTERS = "ABCDEFGH"
 UNKNOWN = "unknown"  # The value of a label that a question does not give.
 DURATIONS = ("short", "medium", "long", UNKNOWN)
 
-File = Path | zipfile.Path
 Duration = Annotated[
     Literal["short", "medium", "long", "unknown"], BeforeValidator(lambda v: str(v).strip().lower())
 ]

@@ -6,8 +6,7 @@ from typing import NamedTuple
 import pysubs2
 
 from telecine.errors import TelecineError
-from telecine.evals.files import read_text
-from telecine.evals.multiple_choice.questions import File
+from telecine.evals.files import File, read_text
 from telecine.types import Transcript
 
 

@@ -28,7 +28,9 @@ def write_report(run: Run) -> Report:
             "estimates": [dict(zip(_ESTIMATE_COLUMNS, row, strict=True)) for row in estimates],
             "throughput": asdict(report.speed),
             "failures": report.failures,
-            "cut_off": [key for key in sorted(run.latest) if run.is_cut_off(key)],
+            "cut_off": [
+                key for o in scorecard.outcomes for key in o.record_ids if run.is_cut_off(key)
+            ],
         },
     )
     text = markdown(scorecard.title, report.model, report.notices, report.tables)

@@ -1,11 +1,12 @@
 """What is wrong with a run, for the top of its report."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from telecine.evals.files import abbreviate
 from telecine.evals.scoring import Outcome, Scorecard, label
-from telecine.evals.store import Run
+from telecine.evals.store import Record, Run
 
 _NAMED_CAUSES = 5
 _NOTABLE_SHARE = 0.25
@@ -14,6 +15,7 @@ _FEWEST_FOR_A_PATTERN = 4
 
 def notices(run: Run, scorecard: Scorecard, failures: Mapping[str, str]) -> Iterator[str]:
     yield from _failures(run, failures)
+    yield from _asked_again(run, scorecard)
     yield from refused_fields(run.settings, "The endpoint")
     for condition, outcomes in scorecard.conditions.items():
         where = f" {label(condition)}" if len(scorecard.conditions) > 1 else ""
@@ -37,6 +39,24 @@ def _failures(run: Run, failures: Mapping[str, str]) -> Iterator[str]:
             record = run.latest.get(examples[cause])
             request = f" (request {record.request_id})" if record and record.request_id else ""
             yield f"{count} such as {examples[cause]}: {cause}{request}"
+
+
+def _asked_again(run: Run, scorecard: Scorecard) -> Iterator[str]:
+    withdrawn = {record.id: record for record in run.history if record.changed}
+    keys = (key for outcome in scorecard.outcomes for key in outcome.record_ids if key in withdrawn)
+    if again := [withdrawn[key] for key in keys if run.answer(key) and not run.latest[key].is_copy]:
+        yield f"{len(again)} questions were asked again: {describe_changes(again)}."
+
+
+def describe_changes(withdrawals: Iterable[Record]) -> str:
+    """Such as "the video changed for 001, 002"."""
+    groups = defaultdict[str, dict[str, None]](dict)
+    for record in withdrawals:
+        for name in record.changed:
+            groups[name][record.group] = None
+    return "; ".join(
+        f"the {name} changed for {abbreviate(sorted(ids))}" for name, ids in groups.items()
+    )
 
 
 def refused_fields(settings: Mapping[str, Any], who: str) -> Iterator[str]:

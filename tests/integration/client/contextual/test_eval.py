@@ -53,6 +53,21 @@ def test_the_baselines_give_text_in_place_of_the_image(evaluate, model, tmp_path
     assert captioner.asked[0].body["messages"][0]["content"][0]["type"] == "image_url"
 
 
+def test_a_replaced_image_is_read_and_captioned_again(evaluate, tmp_path, run):
+    signs.write_dataset(folder := tmp_path / "signs")
+    header, first, _ = (folder / "items.csv").read_text().splitlines()
+    (folder / "items.csv").write_text(f"{header}\n{first}\n")
+    cut = {"message": {"content": "Two si"}, "finish_reason": "length"}
+    replies = iter(["One sign.", cut])
+    with endpoint(lambda text: next(replies)) as captioner:
+        options = "--baseline", "layout-ocr-caption", "--captioner", captioner.url
+        evaluate(*options, data=folder)
+        shutil.copy(folder / "images/demo-2.png", folder / "images/demo-1.png")
+        assert "1 of 1 captions were cut off" in evaluate(*options, data=folder).stdout
+    assert "Gate 12" in (text := prompts(run)["images/demo-1.png"])
+    assert "Two si" in text
+
+
 def test_bertscore_and_bleurt(cli, evaluate, tmp_path, run):
     import torch
     from transformers import AutoTokenizer, BertConfig, BertForSequenceClassification

@@ -127,7 +127,8 @@ def test_it_selects_resumes_and_names_what_is_missing(quiz, data, run):
     assert len(quiz.asked) == 1
     assert load(run, "run.json")["settings"]["task_types"] == ["Hearing"]
     (data / "quiz.json").write_text((data / "quiz.json").read_text().replace("Kenji", "Ken"))
-    assert_refused(quiz("--blind", "--task-type", "Hearing", ok=False), "questions_digest was")
+    quiz("--blind", "--task-type", "Hearing")
+    assert len(quiz.asked) == 2
 
 
 def test_subtitles_can_go_between_the_frames_in_a_sweep(quiz, run):

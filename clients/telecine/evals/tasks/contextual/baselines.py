@@ -6,6 +6,7 @@ from pathlib import Path
 
 from telecine.errors import TelecineError
 from telecine.evals.backends.connection import Connection
+from telecine.evals.changes import Changes
 from telecine.evals.generation import Generation
 from telecine.evals.group import Group, Item
 from telecine.evals.store import Run, RunFolder
@@ -51,8 +52,9 @@ async def caption_all(
     generation, groups = Generation(max_tokens), []
     for url, path in images.items():
         query = partial(generation.query, url, [Message([Image(path), _CAPTION_PROMPT])])
-        groups.append(Group(url, 0, [Item.asking(url, query)], Image(path)))
+        groups.append(Group(url, 0, [Item.asking(url, query, {"image": [path]})], Image(path)))
     settings = {"prompt": _CAPTION_PROMPT, "max_tokens": max_tokens}
     with captioner.open_run(folder.path / "captions", settings) as captions:
+        await Changes(groups, captions, captioner.router).withdraw_answers()
         await captioner.run(groups, captions, "captions")
     return captions

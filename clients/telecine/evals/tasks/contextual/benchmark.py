@@ -11,9 +11,10 @@ from blake3 import blake3
 
 from telecine.errors import TelecineError
 from telecine.evals.backends.connection import Connection, connect
-from telecine.evals.files import digest
+from telecine.evals.files import File, digest
 from telecine.evals.generation import Generation
-from telecine.evals.group import Group, Item
+from telecine.evals.group import Group, Inputs, Item
+from telecine.evals.hashes import InputHasher
 from telecine.evals.options import EndpointOptions, ModelOptions
 from telecine.evals.report.terminal import plain
 from telecine.evals.scoring import Scorecard
@@ -25,6 +26,7 @@ from telecine.evals.tasks.contextual.dataset import Instruction, Saved, read_sou
 from telecine.evals.tasks.contextual.examples import pick_examples
 from telecine.evals.tasks.contextual.options import AssessmentOptions, ItemRunOptions
 from telecine.evals.tasks.contextual.scoring import score_answers
+from telecine.evals.tasks.contextual.stale import discard_stale
 from telecine.options import Flag, Flags, cache_folder, record
 from telecine.types import Image, Message, Query
 
@@ -97,6 +99,7 @@ class ConTextual(Benchmark):
     name = "contextual"
     title = "ConTextual"
     options_type = Options
+    outputs = ("responses.json", "judgments.json")
     data_help = "A hub name, a table, or the table's folder."
     examples = (
         "ucla-contextual/contextual_val --out runs/val --judge 127.0.0.1:50052",
@@ -175,7 +178,7 @@ class ConTextual(Benchmark):
             examples = [example for each in self._shots.values() for example in each]
             urls = (each.image_url for each in (*self._items, *examples))
             used, captions = {url: found[url] for url in urls if url in found}, None
-            boxes = ocr.read_all(used, folder.path / "ocr")
+            boxes = await ocr.read_all(used, folder, InputHasher(folder, connection.router))
             if self._captioner:
                 captions = await baselines.caption_all(self._captioner, used, folder, MAX_TOKENS)
             self._baseline = baselines.Baseline(kind, boxes, captions)
@@ -183,8 +186,20 @@ class ConTextual(Benchmark):
         for item in self._items:
             url = item.image_url
             image = Image(found[url]) if url in found else None
-            groups.append(Group(url, 0, [Item.asking(url, partial(self._query, item))], image))
+            asking = Item.asking(url, partial(self._query, item), self._inputs(item))
+            groups.append(Group(url, 0, [asking], image))
         return groups
+
+    def _inputs(self, item: Instruction) -> Inputs:
+        url, found = item.image_url, self._images.found
+        examples: list[str | File] = []
+        for example in self._shots[url]:
+            examples += [found[example.image_url], example.instruction, example.response]
+        return {
+            "instruction": [item.instruction, *self._options.generation.seeded_by(url)],
+            "image": [found[url]] if url in found else None,
+            "examples": examples,
+        }
 
     def _query(self, item: Instruction) -> Query:
         messages = []
@@ -198,12 +213,15 @@ class ConTextual(Benchmark):
             return Message(self._baseline.prompt(item.image_url, item.instruction))
         return Message([Image(image), item.instruction])
 
-    async def finish(self, folder: RunFolder) -> None:
+    def _to_save(self) -> list[Saved]:
         found = self._images.found
-        items = [
-            Saved(**item.model_dump(), image=found.get(item.image_url)) for item in self._items
-        ]
-        save_items(folder, items)
+        return [Saved(**item.model_dump(), image=found.get(item.image_url)) for item in self._items]
+
+    def discard_stale(self, folder: RunFolder) -> None:
+        discard_stale(folder, self._to_save())
+
+    async def finish(self, folder: RunFolder) -> None:
+        save_items(folder, self._to_save())
         await self._assessment.apply(folder)
 
     @classmethod

@@ -1,7 +1,7 @@
 """Has a model judge a run's answers. Each judge's replies are kept as a nested run."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,7 @@ from telecine.evals.files import digest, read_json, write_json
 from telecine.evals.generation import Generation
 from telecine.evals.group import Group, Item
 from telecine.evals.options import Target
-from telecine.evals.store import Run, RunFolder
+from telecine.evals.store import Run, RunFolder, open_run
 from telecine.evals.tasks.contextual import verdicts
 from telecine.evals.tasks.contextual.dataset import Saved
 from telecine.evals.tasks.contextual.options import JUDGE_MAX_TOKENS, JudgeOptions
@@ -143,6 +143,15 @@ async def judge_all(
         await connection.run(again, replies, "unreadable verdicts")
     others = [each.name for each in judges_of(run) if each.name != name]
     write_json(run.path / "judges.json", [name, *others])
+
+
+def keep_verdicts(run: RunFolder, urls: Collection[str]) -> None:
+    """Withdraws every judge's replies on all other items."""
+    kept = {*urls, *map(_retry_id, urls)}
+    for file in run.path.glob("judges/*/run.json"):
+        with open_run(file.parent, {}, {}) as replies:
+            for key in [key for key in replies.latest if key not in kept and replies.answer(key)]:
+                replies.withdraw(key, ["answer or reference"])
 
 
 def _single_item(key: str, query: "partial[Query]") -> Group:

@@ -1,6 +1,6 @@
 """Scores of an answer against its reference that need no judge."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -79,7 +79,19 @@ def add_metrics(run: Run, items: Sequence[Instruction], wanted: Sequence[tuple[s
             if (answer := run.answer(item.image_url))
         }
         learned.scores |= _score(metric, model, pairs)
-        write_json(run.path / "metrics.json", _SAVED.dump_python([*saved.values()]))
+        _save(run, [*saved.values()])
+
+
+def keep_scores(run: Run, urls: Container[str]) -> None:
+    """Discards the learned metrics' scores of all other items."""
+    if saved := saved_metrics(run):
+        for learned in saved:
+            learned.scores = {url: score for url, score in learned.scores.items() if url in urls}
+        _save(run, saved)
+
+
+def _save(run: Run, metrics: list[LearnedScores]) -> None:
+    write_json(run.path / "metrics.json", _SAVED.dump_python(metrics))
 
 
 def _score(metric: str, model: str, pairs: Mapping[str, tuple[str, str]]) -> dict[str, float]:

@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter
 
 from telecine.errors import TelecineError
-from telecine.evals.files import digest, read_json, write_json
+from telecine.evals.files import read_json, write_json
+from telecine.evals.hashes import InputHasher
 from telecine.evals.images import upright
 from telecine.evals.progress import ProgressBar
+from telecine.evals.store import Run
 
 _MAX_COLUMNS, _MAX_BLANK_LINES = 160, 2
 
@@ -67,18 +69,21 @@ def engine_name() -> str:
         raise TelecineError("--baseline needs telecine's ocr extra") from error
 
 
-def read_all(images: Mapping[str, Path], folder: Path) -> dict[str, list[Box] | str]:
-    """By URL, the boxes or why there are none. Each image is read once, and kept in the folder."""
+async def read_all(
+    images: Mapping[str, Path], run: Run, hasher: InputHasher
+) -> dict[str, list[Box] | str]:
+    """By URL, the boxes or why there are none. Each image is read once, and kept in the run."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or ONNX Runtime reports its use.
     from rapidocr import RapidOCR
 
     engine = RapidOCR(params={"Global.log_level": "error"})
+    folder = run.path / "ocr"
     folder.mkdir(exist_ok=True)
     found: dict[str, list[Box] | str] = {}
     with ProgressBar(0, len(images), "OCR") as progress:
         for url, image in images.items():
-            saved = folder / f"{digest(url)[:32]}.json"
             try:
+                saved = folder / f"{await hasher.hash(image)}.json"
                 if not saved.exists():
                     write_json(saved, _boxes(engine, image))
                 found[url] = read_json(saved, TypeAdapter(list[Box]), "an image's text")

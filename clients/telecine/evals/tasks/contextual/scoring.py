@@ -67,6 +67,7 @@ def score_answers(run: Run) -> Scorecard:
         notices=[
             *(_mute_notice(each, scored) for each in passed_over),
             *_notices(run, items, outcomes, judge),
+            *_unscored(similarities),
         ],
         tables=tables,
         settings={"judge": judge.settings if judge else None},
@@ -124,6 +125,12 @@ def _mute_notice(judge: JudgeRun, items: Sequence[Saved]) -> str:
 def _cut_off_hint(judge: JudgeRun, urls: Sequence[str]) -> str:
     count = sum(map(judge.is_cut_off, urls))
     return f" {count} were cut off by --judge-max-tokens." if count else ""
+
+
+def _unscored(similarities: Mapping[str, Scores]) -> Iterator[str]:
+    for name, scores in similarities.items():
+        if count := len(similarities[ROUGE].keys() - scores.keys()):
+            yield f"{name} leaves out {count} newer answers: give its --metric again."
 
 
 def _notices(

@@ -37,6 +37,7 @@ class VideoMME(MultipleChoiceBenchmark):
     """Video-MME, or a user's own questions asked and scored in the same way."""
 
     name = "video-mme"
+    outputs = ("results.*.json",)
     data_help = "A hub name, the data set's folder, or a file of own questions."
     examples = (
         "lmms-lab/Video-MME --out runs/first --subtitles both",

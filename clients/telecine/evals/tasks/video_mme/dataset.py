@@ -10,11 +10,11 @@ from pydantic import Field
 
 from telecine.errors import TelecineError
 from telecine.evals import hub
+from telecine.evals.files import File
 from telecine.evals.multiple_choice.questions import (
     Dataset,
     Duration,
     Entry,
-    File,
     Question,
     Select,
     by_video,
