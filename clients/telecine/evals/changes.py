@@ -18,7 +18,8 @@ class Changes:
     """Compares the inputs of each question with those that its answer was recorded with."""
 
     def __init__(self, groups: Sequence[Group], folder: RunFolder, router: Router[Model]) -> None:
-        self._folder, self._router, self._hasher = folder, router, InputHasher(folder, router)
+        self._folder, self._replicas = folder, router.replicas
+        self._hasher = InputHasher(folder, router)
         self._items = [(group, item) for group in groups for item in group.items]
         self._ids = {item.id for _, item in self._items}
 
@@ -36,7 +37,8 @@ class Changes:
         folder = self._folder
         answered = [(g, item) for g, item in self._items if item.inputs and folder.answer(item.id)]
         await self._hasher.hash_all(file for _, item in answered for file in item.files)
-        old = OldAnswers(folder, self._hasher, next(iter(self._router.replicas.live.values())))
+        await self._replicas.ready()
+        old = OldAnswers(folder, self._hasher, next(iter(self._replicas.live.values())))
         adopted, stale = {}, []
         for group, item in answered:
             record, now = folder.latest[item.id], await self._hasher.digests(item.inputs)

@@ -13,7 +13,7 @@ from telecine.evals.group import Group, Item
 from telecine.evals.hashes import InputHasher
 from telecine.evals.previews import make_preview, read_preview
 from telecine.evals.runner import prompt_text
-from telecine.evals.store import Record, Run
+from telecine.evals.store import Record, Run, RunStopped
 from telecine.types import Answer, FramePlan, Video
 
 
@@ -60,6 +60,8 @@ class OldAnswers:
                 if plans[0].frame_count != plans[1].frame_count:
                     return False
             now = await make_preview(self._model, group, answer, len(saved.pictures))
+        except RunStopped:
+            raise
         except TelecineError:
             return False
         return now.pictures == saved.pictures
