@@ -27,6 +27,7 @@ if _version_not_supported:
 
 class InferenceServiceStub(object):
     """Answers questions about videos and images with one language model.
+    A failed call has the trailer x-request-id, which names its line in the server's log.
     """
 
     def __init__(self, channel):
@@ -84,6 +85,7 @@ class InferenceServiceStub(object):
 
 class InferenceServiceServicer(object):
     """Answers questions about videos and images with one language model.
+    A failed call has the trailer x-request-id, which names its line in the server's log.
     """
 
     def GetServerInfo(self, request, context):
@@ -144,6 +146,7 @@ class InferenceServiceServicer(object):
 
     def Evaluate(self, request_iterator, context):
         """Answers many queries, each as it finishes. A failed query does not end the stream.
+        With 256 queries unanswered, the server reads nothing past one more.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,6 +210,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
     """Answers questions about videos and images with one language model.
+    A failed call has the trailer x-request-id, which names its line in the server's log.
     """
 
     @staticmethod

@@ -27,7 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Answers questions about videos and images with one language model."""
+    """Answers questions about videos and images with one language model.
+    A failed call has the trailer x-request-id, which names its line in the server's log.
+    """
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -50,11 +52,15 @@ class InferenceServiceStub:
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]
     """Answers one query: text as it is generated, then the whole answer."""
     Evaluate: _grpc.StreamStreamMultiCallable[_inference_pb2.EvaluateRequest, _inference_pb2.EvaluateResponse]
-    """Answers many queries, each as it finishes. A failed query does not end the stream."""
+    """Answers many queries, each as it finishes. A failed query does not end the stream.
+    With 256 queries unanswered, the server reads nothing past one more.
+    """
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Answers questions about videos and images with one language model."""
+    """Answers questions about videos and images with one language model.
+    A failed call has the trailer x-request-id, which names its line in the server's log.
+    """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetServerInfo: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetServerInfoRequest, _inference_pb2.GetServerInfoResponse]  # type: ignore[assignment]
@@ -74,10 +80,14 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
     """Answers one query: text as it is generated, then the whole answer."""
     Evaluate: _aio.StreamStreamMultiCallable[_inference_pb2.EvaluateRequest, _inference_pb2.EvaluateResponse]  # type: ignore[assignment]
-    """Answers many queries, each as it finishes. A failed query does not end the stream."""
+    """Answers many queries, each as it finishes. A failed query does not end the stream.
+    With 256 queries unanswered, the server reads nothing past one more.
+    """
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Answers questions about videos and images with one language model."""
+    """Answers questions about videos and images with one language model.
+    A failed call has the trailer x-request-id, which names its line in the server's log.
+    """
 
     @_abc_1.abstractmethod
     def GetServerInfo(
@@ -149,6 +159,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_inference_pb2.EvaluateRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.EvaluateResponse], _abc.AsyncIterator[_inference_pb2.EvaluateResponse]]:
-        """Answers many queries, each as it finishes. A failed query does not end the stream."""
+        """Answers many queries, each as it finishes. A failed query does not end the stream.
+        With 256 queries unanswered, the server reads nothing past one more.
+        """
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
