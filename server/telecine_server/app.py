@@ -6,15 +6,15 @@ import logging
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from telecine_server.api.auth import AuthConfig
 from telecine_server.api.listeners import Address, GrpcListener, serve_metrics
 from telecine_server.config import ServerConfig
 from telecine_server.errors import Unavailable
-from telecine_server.logs import log_to_stderr, quiet_libraries
+from telecine_server.logs import log_to_stderr, set_log_level
 
 if TYPE_CHECKING:
     from telecine_server.core import ServerInfo
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _ENGINE_LOST_DRAIN_SECONDS = 1  # Long enough to tell open calls that the engine has stopped.
+_ENGINE_LOST_EXIT_SECONDS = 12
 
 
 class Ready(NamedTuple):
@@ -47,15 +48,15 @@ def _print_ready(ready: Ready, info: "ServerInfo") -> None:
 
 def serve(config: ServerConfig, announce: Announce = _print_ready) -> None:
     """Serves until SIGINT or SIGTERM."""
-    prepare_process()
+    prepare_process(config)
     asyncio.run(_serve(config, announce))
 
 
-def prepare_process() -> None:
+def prepare_process(config: ServerConfig) -> None:
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
     # Idle OpenMP threads would spin on the cores that the decoders and the engine need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    quiet_libraries()
+    set_log_level(config.log_level)
     log_to_stderr()
     for stop in signal.SIGINT, signal.SIGTERM:
         signal.signal(stop, _abandon_loading)
@@ -71,9 +72,25 @@ def stop_signal() -> asyncio.Event:
 
 def _abandon_loading(number: int, frame: object) -> None:
     """Exits at once, since loading blocks the event loop and vLLM may swallow an exception."""
+    _exit_now(128 + number)
+
+
+def _limit_shutdown(cause: str) -> None:
+    """Exits in a few seconds if the server has not by then. A hung thread cannot be joined."""
+
+    def give_up() -> None:
+        log.error("%s", cause)
+        _exit_now(1)
+
+    timer = threading.Timer(_ENGINE_LOST_EXIT_SECONDS, give_up)
+    timer.daemon = True
+    timer.start()
+
+
+def _exit_now(status: int) -> NoReturn:
     for child in multiprocessing.active_children():
         child.kill()
-    os._exit(128 + number)
+    os._exit(status)
 
 
 async def _serve(config: ServerConfig, announce: Announce) -> None:
@@ -87,13 +104,15 @@ async def _serve(config: ServerConfig, announce: Announce) -> None:
 
         async with assemble(config) as components:
             gc.freeze()  # A full collection of what is now loaded would hold up every request.
-            engine, stopping = components.engine, stop_signal()
+            stopping = asyncio.create_task(stop_signal().wait())
             await listener.start(InferenceService(components))
             announce(Ready(listener.address, metrics_address), components.info)
-            while engine.alive and not stopping.is_set():
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(stopping.wait(), 0.2)
-            drain = config.drain_seconds if stopping.is_set() else _ENGINE_LOST_DRAIN_SECONDS
-            await listener.stop(drain)
-            if not stopping.is_set():
-                raise Unavailable(f"the {engine.name} engine has stopped; the log above says why")
+            lost = asyncio.create_task(components.pipeline.watchdog.watch(config.engine_timeout))
+            await asyncio.wait([stopping, lost], return_when=asyncio.FIRST_COMPLETED)
+            if stopping.done():
+                await listener.stop(config.drain_seconds)
+                lost.cancel()
+                return
+            _limit_shutdown(lost.result())
+            await listener.stop(_ENGINE_LOST_DRAIN_SECONDS)
+            raise Unavailable(lost.result())

@@ -10,7 +10,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from telecine_media.frame_sampling import FramePlan, FrameSampling
 from telecine_media.index import FrameIndex
 from telecine_media.reader import DecodePlan
-from telecine_server.config import MAX_LOGPROBS, MAX_PARTS, MAX_STOP_LENGTH, MAX_STOPS
+from telecine_server.config import (
+    MAX_CACHE_SALT_LENGTH,
+    MAX_LOGPROBS,
+    MAX_PARTS,
+    MAX_STOP_LENGTH,
+    MAX_STOPS,
+)
 from telecine_server.errors import InvalidRequest
 from telecine_server.storage.media_file import MediaFile
 
@@ -104,6 +110,7 @@ class Request:
     thinking: bool | None = None
     template_options: Mapping[str, Any] = field(default_factory=dict)
     return_prompt_token_ids: bool = False
+    cache_salt: str = field(default="", repr=False)
 
     def __post_init__(self) -> None:
         self._check_messages()
@@ -135,6 +142,7 @@ class Request:
                 f"stop takes up to {MAX_STOPS} texts of 1 to {MAX_STOP_LENGTH} characters"
             )
         _check_range("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+        _check_range("the length of cache_salt", len(self.cache_salt), 0, MAX_CACHE_SALT_LENGTH)
 
     def _check_template_options(self) -> None:
         if THINKING_OPTION in self.template_options:

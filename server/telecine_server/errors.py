@@ -22,11 +22,16 @@ __all__ = [
     "NotFound",
     "OverLimit",
     "TimedOut",
+    "Unauthenticated",
     "Unavailable",
     "UserFacingError",
     "first_line",
     "naming_media",
 ]
+
+
+class Unauthenticated(UserFacingError):
+    """The caller lacks the token or, on a server with none, is another user."""
 
 
 class NotFound(UserFacingError):

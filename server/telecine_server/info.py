@@ -2,6 +2,7 @@
 
 import json
 from importlib.metadata import distributions
+from typing import Any
 
 import torch
 
@@ -32,7 +33,7 @@ def describe_server(
     decoders: list[str],
 ) -> ServerInfo:
     given = {
-        "vllm": config.vllm_options,
+        "vllm": _without_watermark_key(config.vllm_options),
         "video": {**model.planner.video_overrides, **config.video_options},
         "image": config.image_options,
     }
@@ -62,3 +63,11 @@ def describe_server(
             name: found.version for name in _LIBRARIES for found in distributions(name=name)
         },
     )
+
+
+def _without_watermark_key(vllm_options: dict[str, Any]) -> dict[str, Any]:
+    watermark = vllm_options.get("watermark_config")
+    if not isinstance(watermark, dict):
+        return vllm_options
+    public = {name: value for name, value in watermark.items() if name != "key"}
+    return vllm_options | {"watermark_config": public}

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 log = logging.getLogger(__name__)
 
 _REMINDER_SECONDS = 30
+_LEVEL_VARIABLE = "TELECINE_LOG_LEVEL"  # It carries the level to child processes.
 # Libraries read these as they are imported, and child processes inherit them. Errors still show.
 _QUIET = {
     "FLASHINFER_LOGGING_LEVEL": "error",
@@ -22,6 +23,13 @@ _QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "VLLM_LOGGING_LEVEL": "ERROR",
 }
+
+
+def set_log_level(level: str) -> None:
+    """Sets the level for `log_to_stderr`. At debug, libraries also log as they do by default."""
+    os.environ[_LEVEL_VARIABLE] = level.upper()
+    if level != "debug":
+        quiet_libraries()
 
 
 def quiet_libraries() -> None:
@@ -40,11 +48,12 @@ def log_to_stderr() -> None:
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     for package_log in package_logs:
         package_log.addHandler(handler)
-        package_log.setLevel(logging.INFO)
+        package_log.setLevel(os.environ.get(_LEVEL_VARIABLE, "INFO"))
         package_log.propagate = False
     # Libraries' loggers with no handler of their own would print their warnings through this.
     assert logging.lastResort
-    logging.lastResort.setLevel(logging.ERROR)
+    if not log.isEnabledFor(logging.DEBUG):
+        logging.lastResort.setLevel(logging.ERROR)
 
 
 @contextmanager

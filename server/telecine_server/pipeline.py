@@ -9,6 +9,7 @@ from telecine_server import metrics
 from telecine_server.core import Delta, MediaPlan, Request, Result, VideoPart
 from telecine_server.encode.provider import EmbeddingProvider, EncodedMedia
 from telecine_server.engine.base import Engine, EngineRequest, MultiModalItem
+from telecine_server.engine.watchdog import EngineWatchdog
 from telecine_server.errors import naming_media
 from telecine_server.inputs.planner import RequestPlanner
 from telecine_server.inputs.prompt import Prompt, PromptBuilder
@@ -31,6 +32,7 @@ class Pipeline:
     ) -> None:
         self._scheduler, self._planner, self._provider = scheduler, planner, provider
         self._prompts, self._engine = prompts, engine
+        self.watchdog = EngineWatchdog(engine)
 
     async def generate(
         self, request: Request, on_delta: Callable[[Delta], None] | None = None
@@ -63,11 +65,13 @@ class Pipeline:
                     sampling=request.sampling,
                     logprobs=request.logprobs,
                     in_bursts=not (on_delta or request.stop),
+                    cache_salt=request.cache_salt,
                 )
                 engine_request = await engine.prepare(engine_request, stopwatch)
 
                 # Room in the KV cache, and the prefill that a video's questions share.
                 await hold(scheduler.reserve_kv_cache(engine_request.kv_demand, stopwatch))
+                await hold(self.watchdog.guard())
                 engine_request = await hold(engine.share_prefix(engine_request, stopwatch))
 
             output = OutputProcessor(engine, engine_request, self._prompts.tokenizer, stopwatch)

@@ -77,6 +77,7 @@ class VisualSums(Engine):
     """In place of a model. Its one log-probability is the sum of the visuals that it was given."""
 
     name, max_model_len, dtype, modalities = "sums", 32768, torch.float32, IMAGE_AND_VIDEO
+    progress = 0
 
     def __init__(self, *arguments):
         pass
@@ -84,6 +85,9 @@ class VisualSums(Engine):
     async def generate(self, request):
         total = sum(int(visual.data.cpu().sum()) for visual in request.mm_items)
         yield Step(0, self.name, logprobs={0: float(total)})
+
+    async def ping(self):
+        pass
 
     def close(self):
         pass

@@ -139,6 +139,13 @@ class ScriptedEngine(Engine):
         finally:
             self.running -= 1
 
+    @property
+    def progress(self):
+        return len(self.requests)
+
+    async def ping(self):
+        pass
+
     def close(self):
         pass
 

@@ -30,6 +30,13 @@ class Dtype(StrEnum):
     float32 = "float32"
 
 
+class LogLevel(StrEnum):
+    debug = "debug"
+    info = "info"
+    warning = "warning"
+    error = "error"
+
+
 _MODEL, _VLLM = "Model", "vLLM"
 _model_option = partial(typer.Option, rich_help_panel=_MODEL)
 _vllm_option = partial(typer.Option, rich_help_panel=_VLLM)
@@ -57,6 +64,9 @@ def _settings(heading: str, what: str) -> Any:
 def serve(
     model: Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")],
     engine: Annotated[Engine, _model_option(help="auto is vLLM if installed.")] = Engine.auto,
+    engine_timeout: Annotated[
+        float, _model_option(min=10, metavar="SECONDS", help="Exit if the engine stalls this long.")
+    ] = ServerConfig.engine_timeout,
     dtype: Annotated[
         Dtype, _model_option(help="auto keeps the checkpoint's answers.")
     ] = Dtype.auto,
@@ -141,6 +151,10 @@ def serve(
         float, _budget("visual tokens on disk")
     ] = ServerConfig.disk_cache_bytes // GB,
     upload_gb: Annotated[float, _budget("uploaded files")] = ServerConfig.upload_bytes // GB,
+    log_level: Annotated[
+        LogLevel,
+        typer.Option(case_sensitive=False, help="debug adds every call, and errors in full."),
+    ] = LogLevel.info,
 ) -> None:
     """Serve a model over gRPC.
 
@@ -178,6 +192,8 @@ def serve(
             tls_client_ca=tls_client_ca,
             drain_seconds=drain_seconds,
             decode_timeout=decode_timeout,
+            engine_timeout=engine_timeout,
+            log_level=log_level.value,
             trust_remote_code=trust_remote_code,
             cache_dir=cache_folder(cache_dir),
             media_roots=media_root or [],

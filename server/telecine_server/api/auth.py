@@ -1,4 +1,4 @@
-"""Who may call: a bearer token, which listening beyond loopback requires, and TLS."""
+"""The server's bearer token, which listening beyond loopback requires, and its TLS."""
 
 import hmac
 import ipaddress
@@ -6,15 +6,11 @@ import logging
 import os
 import re
 import ssl
-from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import grpc
 
-from telecine_server import metrics
-from telecine_server.api.status import Context
 from telecine_server.config import ServerConfig
 from telecine_server.errors import CannotStart
 
@@ -22,7 +18,6 @@ log = logging.getLogger(__name__)
 
 TOKEN_VARIABLE = "TELECINE_TOKEN"
 _SHORTEST_TOKEN = 16
-_HEALTH = "/grpc.health.v1.Health/"
 
 
 @dataclass(frozen=True)
@@ -99,25 +94,3 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
-
-
-class TokenInterceptor(grpc.aio.ServerInterceptor):
-    """Checks the token of every call except health checks, even of reflection and unknown calls."""
-
-    def __init__(self, auth: AuthConfig) -> None:
-        self._auth = auth
-
-    async def intercept_service(
-        self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any
-    ) -> Any:
-        headers: Iterable[tuple[str, str]] = handler_call_details.invocation_metadata or ()
-        offered = dict(headers).get("authorization", "")
-        if handler_call_details.method.startswith(_HEALTH) or self._auth.accepts(offered):
-            return await continuation(handler_call_details)
-
-        async def refuse(requests: object, context: Context) -> None:
-            metrics.REQUESTS.labels("refused", "UNAUTHENTICATED").inc()
-            cause = "the token is wrong" if offered else "the server needs a token"
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, f"{cause}: set {TOKEN_VARIABLE}")
-
-        return grpc.stream_stream_rpc_method_handler(refuse)

@@ -17,7 +17,8 @@ from grpc_reflection.v1alpha import reflection
 from prometheus_client import MetricsHandler
 
 from telecine_proto import pb, rpc
-from telecine_server.api.auth import AuthConfig, TokenInterceptor, is_loopback
+from telecine_server.api.auth import AuthConfig, is_loopback
+from telecine_server.api.interceptors import SameUserInterceptor, TokenInterceptor
 from telecine_server.config import ServerConfig
 from telecine_server.errors import CannotStart
 
@@ -48,8 +49,9 @@ class GrpcListener:
     def __init__(self, config: ServerConfig, auth: AuthConfig) -> None:
         address = config.listen
         host, _ = _split("--listen", address, auth)
+        interceptor = TokenInterceptor(auth) if auth.token else SameUserInterceptor()
         self._server = grpc.aio.server(
-            interceptors=[TokenInterceptor(auth)] if auth.token else [],
+            interceptors=[interceptor],
             options=_OPTIONS,
             maximum_concurrent_rpcs=config.scheduler.max_open_calls,
         )
@@ -61,6 +63,8 @@ class GrpcListener:
                 port = self._server.add_insecure_port(address)
         except RuntimeError as error:
             raise CannotStart(f"cannot listen on {address}: in use, or not this host's") from error
+        if isinstance(interceptor, SameUserInterceptor):
+            interceptor.listen_at(host, port)
         self.address = Address(host, port, bool(credentials))
 
     async def start(self, service: rpc.InferenceServiceServicer) -> None:

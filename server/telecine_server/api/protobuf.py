@@ -35,6 +35,7 @@ def decode_request(query: pb.Query) -> core.Request:
             name: _decode_option(value) for name, value in query.template_options.items()
         },
         return_prompt_token_ids=query.return_prompt_token_ids,
+        cache_salt=query.cache_salt,
     )
 
 

@@ -1,7 +1,8 @@
-"""Gives every call a gRPC status, and counts it."""
+"""Gives every call a gRPC status, and counts and logs it."""
 
 import asyncio
 import logging
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
@@ -9,7 +10,9 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
+from telecine_proto import REQUEST_ID_TRAILER
 from telecine_server import errors, metrics
+from telecine_server.api.failure_log import log_failure
 from telecine_server.errors import UserFacingError
 from telecine_server.scheduler import CALLER
 
@@ -17,7 +20,9 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
+_UNEXPECTED = "the server failed on this request; its log has the details"
 _STATUS_CODES = {
+    errors.Unauthenticated: StatusCode.UNAUTHENTICATED,
     errors.InvalidRequest: StatusCode.INVALID_ARGUMENT,
     errors.NotFound: StatusCode.NOT_FOUND,
     errors.Forbidden: StatusCode.PERMISSION_DENIED,
@@ -28,7 +33,15 @@ _STATUS_CODES = {
 }
 
 
-def status_code(error: UserFacingError) -> StatusCode:
+class Failure(Exception):
+    """What a client is told of its failed request."""
+
+    def __init__(self, status: StatusCode, cause: str, request_id: str) -> None:
+        super().__init__(cause)
+        self.status, self.cause, self.request_id = status, cause, request_id
+
+
+def _status_code(error: Exception) -> StatusCode:
     for kind, code in _STATUS_CODES.items():
         if isinstance(error, kind):
             return code
@@ -36,25 +49,23 @@ def status_code(error: UserFacingError) -> StatusCode:
 
 
 @contextmanager
-def counted(method: str) -> Iterator[None]:
-    """Counts a call by its status. An error not written for users is logged and replaced."""
-    status = StatusCode.OK
+def tracked(method: str) -> Iterator[None]:
+    """Counts and logs a request by its status, and raises any error as a Failure."""
+    status, started = StatusCode.OK, time.monotonic()
     try:
         yield
     except (asyncio.CancelledError, GeneratorExit):
         status = StatusCode.CANCELLED
         raise
-    except UserFacingError as error:
-        status = status_code(error)
-        raise
     except Exception as error:
-        status = StatusCode.INTERNAL
-        log.exception("%s failed", method)
-        raise UserFacingError(
-            "the server failed on this request; its log has the details"
-        ) from error
+        status = _status_code(error)
+        request_id = log_failure(method, status.name, error)
+        cause = str(error) if isinstance(error, UserFacingError) else _UNEXPECTED
+        raise Failure(status, cause, request_id) from error
     finally:
         metrics.REQUESTS.labels(method, status.name).inc()
+        seconds = time.monotonic() - started
+        log.debug("%s from %s: %s in %.3f s", method, CALLER.get(), status.name, seconds)
 
 
 @asynccontextmanager
@@ -62,10 +73,11 @@ async def call(method: str, context: Context) -> AsyncIterator[None]:
     """Ends the call with the status of whatever fails in the block."""
     CALLER.set(context.peer())
     try:
-        with counted(method):
+        with tracked(method):
             yield
-    except UserFacingError as error:
-        await context.abort(status_code(error), str(error))
+    except Failure as failed:
+        trailers = ((REQUEST_ID_TRAILER, failed.request_id),)
+        await context.abort(failed.status, failed.cause, trailers)
 
 
 async def send(context: Context, response: object) -> None:

@@ -46,6 +46,8 @@ class EngineRequest:
     only_scored: bool = False
     # Whether the steps after the first may come in bursts, because no one waits for each of them.
     in_bursts: bool = False
+    # A prefill is shared only among requests with the same salt.
+    cache_salt: str = field(default="", repr=False)
 
     # Set by `Engine.prepare`: the items in the engine's own form, and the room that it needs.
     engine_items: Sequence[Any] = ()
@@ -113,6 +115,15 @@ class Engine(ABC):
     @property
     def alive(self) -> bool:
         return True
+
+    @property
+    @abstractmethod
+    def progress(self) -> int:
+        """A count that changes while the engine works, even within a long prefill or compile."""
+
+    @abstractmethod
+    async def ping(self) -> None:
+        """Returns once the engine has handled all that it was sent before."""
 
     @abstractmethod
     def close(self) -> None: ...

@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Dyna
 
 from telecine_kernels.top_k_top_p_reference import apply_top_k_top_p
 from telecine_server.engine.base import Engine, EngineRequest, MultiModalItem, Step
+from telecine_server.engine.heartbeat import Heartbeat
 from telecine_server.models.adapter import ModelAdapter
 
 
@@ -37,6 +38,8 @@ class TransformersEngine(Engine):
         self._eos_ids = {model.template.tokenizer.eos_token_id}
         self._eos_ids.update(eos if isinstance(eos, list) else [eos])
         self._thread = ThreadPoolExecutor(1, "engine")
+        self._heartbeat = Heartbeat.create()
+        self._heartbeat.beat_after_layers(self._model)
 
     async def generate(self, request: EngineRequest) -> AsyncGenerator[Step, None]:
         loop, remaining = asyncio.get_running_loop(), self._steps(request)
@@ -87,6 +90,13 @@ class TransformersEngine(Engine):
             token_ids = torch.tensor([[token]], device=self._device)
             inputs, deepstack = embed(token_ids), {}
             positions = None if positions is None else positions[:, -1:] + 1
+
+    @property
+    def progress(self) -> int:
+        return self._heartbeat.count
+
+    async def ping(self) -> None:
+        await asyncio.wrap_future(self._thread.submit(lambda: None))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)

@@ -37,7 +37,7 @@ class ReplicaConfig:
 
 
 def serve(config: ServerConfig, replica_config: ReplicaConfig) -> None:
-    app.prepare_process()
+    app.prepare_process(config)
     asyncio.run(_serve(config, replica_config))
 
 

@@ -83,6 +83,7 @@ INVALID = {
     "set thinking, and not": query("a", template_options={"enable_thinking": True}),
     "is no text, number or boolean": query("a", template_options={"part": [1]}),
     "has no option 'tools'": query("a", template_options={"tools": 1}),
+    "length of cache_salt must be": query("a", cache_salt="s" * 257),
     "too long: it has over": query("a" * 10**6),
 }
 REFUSALS = [

@@ -1,6 +1,7 @@
 """The vLLM engine: an embedded AsyncLLM, and the sharing of each video's prefill on it."""
 
 import asyncio
+import os
 import uuid
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
@@ -16,6 +17,7 @@ from vllm.v1.engine.exceptions import EngineDeadError
 
 from telecine_server.config import DEFAULT_MAX_TOKENS, MAX_LOGPROBS, ServerConfig
 from telecine_server.engine.base import Engine, EngineRequest, Step
+from telecine_server.engine.heartbeat import Heartbeat
 from telecine_server.engine.vllm.config import engine_config
 from telecine_server.engine.vllm.internals import kv_cache_tokens
 from telecine_server.engine.vllm.items import (
@@ -26,7 +28,7 @@ from telecine_server.engine.vllm.items import (
     token_item,
 )
 from telecine_server.engine.vllm.shared_tokens import SharedTensorPool
-from telecine_server.engine.vllm.worker_protocol import UNRANKED, wants_kernels
+from telecine_server.engine.vllm.worker_protocol import HEARTBEAT_VARIABLE, UNRANKED, wants_kernels
 from telecine_server.errors import CannotStart, InvalidRequest, Unavailable
 from telecine_server.memory.plan import MemoryPlan
 from telecine_server.models.adapter import ModelAdapter
@@ -51,6 +53,8 @@ class VllmEngine(Engine):
         memory: MemoryPlan | None,
     ) -> None:
         self._model = model
+        self._heartbeat = Heartbeat.create()
+        os.environ[HEARTBEAT_VARIABLE] = self._heartbeat.address
         try:
             config = engine_config(model, settings, lora, memory)
             self._llm = AsyncLLM.from_vllm_config(config)
@@ -145,6 +149,8 @@ class VllmEngine(Engine):
         request_id = uuid.uuid4().hex
         finished = False
         prompt = engine_input(request.token_ids, request.engine_items)
+        if request.cache_salt:
+            prompt["cache_salt"] = request.cache_salt
         outputs = self._llm.generate(prompt, params, request_id, lora_request=self._lora)
         try:
             async with aclosing(outputs):
@@ -169,7 +175,7 @@ class VllmEngine(Engine):
         """
         with suppress(Exception):  # A stopped engine opens nothing.
             await self._llm.abort(request_id)
-            await self._llm.collective_rpc("barrier")
+            await self.ping()
 
     def _sampling_params(self, request: EngineRequest) -> Any:
         # vLLM compiles a kernel for each number of log-probabilities, so that number is rounded up
@@ -204,6 +210,13 @@ class VllmEngine(Engine):
     def alive(self) -> bool:
         return not self._llm.errored
 
+    @property
+    def progress(self) -> int:
+        return self._heartbeat.count
+
+    async def ping(self) -> None:
+        await self._llm.collective_rpc("barrier")
+
     def close(self) -> None:
         self._llm.shutdown()
 
@@ -219,12 +232,14 @@ def _video_prefix(request: EngineRequest) -> EngineRequest:
     if any(item.placeholder.offset < end < item.end for item in items):
         end -= 1  # That token starts the next item, which cannot be split.
     within = [item for item in items if item.end <= end]
-    return EngineRequest(request.token_ids[:end], (), max_tokens=1, engine_items=within)
+    token_ids, salt = request.token_ids[:end], request.cache_salt
+    return EngineRequest(token_ids, (), max_tokens=1, cache_salt=salt, engine_items=within)
 
 
 def _prefix_key(prefix: EngineRequest) -> Hashable:
     """Returns a key for scheduling. A collision changes no answer: vLLM has its own hashes."""
-    return *(item.key for item in prefix.engine_items), hash(tuple(prefix.token_ids))
+    item_keys = (item.key for item in prefix.engine_items)
+    return *item_keys, hash(tuple(prefix.token_ids)), prefix.cache_salt
 
 
 def _steps(output: Any) -> Iterator[Step]:

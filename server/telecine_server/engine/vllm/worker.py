@@ -8,9 +8,12 @@ from typing import Any
 
 from vllm.platforms import current_platform
 
+from telecine_server.engine.heartbeat import Heartbeat
 from telecine_server.engine.vllm import internals
+from telecine_server.engine.vllm.compile_watch import beat_while_compiling
 from telecine_server.engine.vllm.model import SharedTokensMixin, with_shared_tokens
 from telecine_server.engine.vllm.worker_protocol import (
+    HEARTBEAT_VARIABLE,
     SHARED_TOKENS,
     wants_kernels,
 )
@@ -25,11 +28,12 @@ log = logging.getLogger(__name__)
 
 
 class TelecineWorker(Worker):  # type: ignore[misc]
-    """vLLM's worker for this platform, which also logs each step of its start-up."""
+    """vLLM's worker for this platform, which also reports its progress."""
 
     def init_device(self) -> None:
         threading.Thread(target=_exit_with_parent, daemon=True).start()
         log_to_stderr()
+        self._heartbeat = Heartbeat.open(os.environ.get(HEARTBEAT_VARIABLE, ""))
         if current_platform.is_cpu():
             internals.disable_triton_top_k_top_p()
         super().init_device()
@@ -57,7 +61,15 @@ class TelecineWorker(Worker):  # type: ignore[misc]
             from telecine_server.engine.vllm.sampler import install_sampler
 
             install_sampler(self.model_runner)
+        if self.model_config.enforce_eager:
+            self._heartbeat.beat_after_layers(self.get_model())
+        beat_while_compiling(self._heartbeat)
         return times
+
+    def execute_model(self, scheduler_output: Any) -> Any:
+        if scheduler_output.total_num_scheduled_tokens:
+            self._heartbeat.beat()
+        return super().execute_model(scheduler_output)
 
     def barrier(self) -> None:
         """Does nothing. When a call to it returns, the engine has handled all earlier messages."""

@@ -8,6 +8,9 @@ from telecine_server.engine.vllm.internals import uses_v2_model_runner
 KERNELS = "telecine_kernels"
 SHARED_TOKENS = "telecine_shared_tokens"
 
+# Holds the heartbeat's address. In additional_config, it would defeat vLLM's compile cache.
+HEARTBEAT_VARIABLE = "TELECINE_ENGINE_HEARTBEAT"
+
 # The rank of a token that telecine's kernels sampled, which tells the server that they did. They
 # never rank the whole vocabulary, and vLLM's own ranks start at 1.
 UNRANKED = -1
