@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Iterable, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from itertools import islice
-from typing import Self
+from typing import NamedTuple, Self
 
-from telecine._transport.channel import Credentials
-from telecine._transport.connection import ConnectionPool
+from telecine._transport.channel import Credentials, check_address
+from telecine._transport.connection import ConnectionPool, ServerConnection
 from telecine._transport.replicas import Answerer, ReplicaSet
 from telecine._transport.router import Router
 from telecine.errors import RequestError
@@ -28,8 +28,15 @@ from telecine.types import (
 )
 
 
+class _Transport(NamedTuple):
+    """A client's connections. gRPC ties them to the event loop that opened them."""
+
+    pool: ConnectionPool
+    router: Router[ServerConnection]
+
+
 class AsyncClient:
-    """A connection to one model, on one server or many. Make and use it within one event loop.
+    """A connection to one model, on one server or many. It connects in the loop that uses it.
 
     A request that fails raises RequestError. Cancelling one frees its work on the server.
     """
@@ -49,9 +56,27 @@ class AsyncClient:
         if not addresses:
             raise ValueError("give at least one address")
         self.address = addresses[0]
-        self._pool = ConnectionPool(credentials or Credentials(), timeout)
-        self._replicas = ReplicaSet(addresses, self._pool.connect, reconnect_seconds)
-        self._router = Router(self._replicas, self._pool.hasher)
+        self._addresses = list(addresses)
+        self._credentials = credentials or Credentials()
+        self._timeout, self._reconnect_seconds = timeout, reconnect_seconds
+        self._transports: dict[asyncio.AbstractEventLoop, _Transport] = {}
+        for each in addresses:
+            check_address(each, self._credentials, each)
+
+    @property
+    def _transport(self) -> _Transport:
+        loop = asyncio.get_running_loop()
+        if loop not in self._transports:
+            for closed in [other for other in list(self._transports) if other.is_closed()]:
+                self._transports.pop(closed, None)
+            pool = ConnectionPool(self._credentials, self._timeout)
+            replicas = ReplicaSet(self._addresses, pool.connect, self._reconnect_seconds)
+            self._transports[loop] = _Transport(pool, Router(replicas, pool.hasher))
+        return self._transports[loop]
+
+    @property
+    def _router(self) -> Router[ServerConnection]:
+        return self._transport.router
 
     async def __aenter__(self) -> Self:
         return self
@@ -60,18 +85,20 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        self._replicas.close()
-        await self._pool.aclose()
+        """Close the connections that this event loop has opened."""
+        if transport := self._transports.get(asyncio.get_running_loop()):
+            transport.router.replicas.close()
+            await transport.pool.aclose()
 
     async def info(self) -> ServerInfo:
         """Describe the model, its options, the engine and the device."""
-        return await self._replicas.seeds[self.address].info()
+        return await self._router.replicas.seeds[self.address].info()
 
     async def upload(self, file: LocalFile) -> MediaId:
         """Make sure that the server has the file. Queries do this for themselves."""
         media = await self._router.call([file], lambda server: server.upload(file))
-        if self._replicas.has_several:
-            self._pool.uploaded[media] = file
+        if self._router.replicas.has_several:
+            self._transport.pool.uploaded[media] = file
         return media
 
     async def plan(self, video: Video) -> FramePlan:

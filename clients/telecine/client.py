@@ -51,16 +51,13 @@ class Client:
         timeout: float | None = None,
         reconnect_seconds: float = 0,
     ) -> None:
-        async def connect() -> AsyncClient:
-            return AsyncClient(
-                address, credentials, timeout=timeout, reconnect_seconds=reconnect_seconds
-            )
-
+        self._client = AsyncClient(
+            address, credentials, timeout=timeout, reconnect_seconds=reconnect_seconds
+        )
         self._loop = _background_loop(os.getpid())
         self._is_closed = False
         self._calls = WeakSet[asyncio.Task[Any]]()
         self._generators = WeakSet[AsyncGenerator[Any, None]]()
-        self._client = self._wait(connect())
 
     def __enter__(self) -> Self:
         return self

@@ -9,14 +9,17 @@ class TelecineError(Exception):
 
 
 class RequestError(TelecineError):
-    """A request failed. `code` is the name of its gRPC status, such as "NOT_FOUND"."""
+    """A request failed. `code` is the name of its gRPC status, such as "NOT_FOUND".
 
-    def __init__(self, code: str, message: str) -> None:
-        super().__init__(code, message)
-        self.code, self.message = code, message
+    `request_id` names its line in the server's log. It is empty if the server did not fail it.
+    """
+
+    def __init__(self, code: str, message: str, request_id: str = "") -> None:
+        super().__init__(code, message, request_id)
+        self.code, self.message, self.request_id = code, message, request_id
 
     def __str__(self) -> str:
-        return self.message
+        return f"{self.message} (request {self.request_id})" if self.request_id else self.message
 
     @property
     def ends_run(self) -> bool:
@@ -26,6 +29,10 @@ class RequestError(TelecineError):
 
 class NotSentError(RequestError):
     """The request was never sent, so it cannot be what took the server down."""
+
+
+class CleartextError(RequestError):
+    """A server on another host has no TLS, and the user has not allowed that."""
 
 
 def first_line(error: BaseException) -> str:

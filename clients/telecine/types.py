@@ -103,6 +103,8 @@ class Query:
     """Whether a model that can think does so first. None leaves it to the chat template."""
     template_options: Mapping[str, str | float | bool] = field(default_factory=dict)
     return_prompt_token_ids: bool = False
+    cache_salt: str = field(default="", repr=False)
+    """A prefill is shared only among queries with the same salt. The default is the client's."""
 
     @property
     def sources(self) -> list[Source]:

@@ -1,5 +1,6 @@
 """Opens the connection to a server, with its token and TLS."""
 
+import ipaddress
 import os
 import re
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from pathlib import Path
 
 import grpc
 
-from telecine.errors import TelecineError
+from telecine.errors import CleartextError, TelecineError
 from telecine.types import TLS_SCHEME
 from telecine_proto import rpc
 
@@ -33,7 +34,7 @@ def _from_environment(name: str) -> Callable[[], str | None]:
 
 @dataclass(frozen=True)
 class Credentials:
-    """A client's token and TLS files. Each defaults to its variable, such as TELECINE_TLS_CA."""
+    """A client's secrets and TLS. Each field defaults to its variable, such as TELECINE_TLS_CA."""
 
     token: str | None = field(default_factory=_from_environment("TOKEN"), repr=False)
     tls_ca: str | Path | None = field(default_factory=_from_environment("TLS_CA"))
@@ -41,10 +42,41 @@ class Credentials:
     tls_cert: str | Path | None = field(default_factory=_from_environment("TLS_CERT"))
     """With `tls_key`, this client's own certificate, for mutual TLS."""
     tls_key: str | Path | None = field(default_factory=_from_environment("TLS_KEY"))
+    allow_cleartext: bool = field(
+        default_factory=lambda: os.environ.get("TELECINE_ALLOW_CLEARTEXT") == "1"
+    )
+    """Whether servers on other hosts may be used without TLS."""
+    cache_salt: str | None = field(default_factory=_from_environment("CACHE_SALT"), repr=False)
+    """For each query that has no `cache_salt` of its own."""
+
+
+def is_this_host(host: str) -> bool:
+    """Whether a connection to `host` stays on loopback. No name is looked up."""
+    try:
+        address = ipaddress.ip_address(host.strip("[]"))
+    except ValueError:
+        return host.lower() == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified
+
+
+def check_address(address: str, credentials: Credentials, seed: str) -> None:
+    """Raises if calls to the address would cross a network in clear, unless the user allows it."""
+    if credentials.allow_cleartext or address.startswith((TLS_SCHEME, "unix:")):
+        return
+    if is_this_host(re.sub(r":\d+\Z", "", address.removeprefix("dns:///"))):
+        return
+    subject = address if address == seed else f"{seed} lists the replica {address}, which"
+    raise CleartextError(
+        "UNAUTHENTICATED",
+        f"{subject} is not on loopback, and would get the token, prompts and files unencrypted: "
+        f"serve with TLS and connect to {TLS_SCHEME}{seed}, or set TELECINE_ALLOW_CLEARTEXT=1",
+    )
 
 
 def open_channel(address: str, credentials: Credentials, seed: str) -> grpc.aio.Channel:
     """Opens a channel. A replica's certificate is checked against `seed`, the user's address."""
+    check_address(address, credentials, seed)
     if not address.startswith(TLS_SCHEME):
         return grpc.aio.insecure_channel(address, _OPTIONS)
     if bool(credentials.tls_cert) != bool(credentials.tls_key):

@@ -1,13 +1,12 @@
 """The calls to one server, with the uploads that they need."""
 
-import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import count
 from typing import TypeVar
 
 from telecine._transport import wire
 from telecine._transport.channel import Credentials, make_stub, open_channel
+from telecine._transport.evaluation_stream import EvaluationStream
 from telecine._transport.replicas import Answerer
 from telecine._transport.uploads import FileHasher, Uploader
 from telecine.errors import NotSentError, RequestError
@@ -23,7 +22,7 @@ from telecine.types import (
     Transcript,
     Video,
 )
-from telecine_proto import pb, rpc
+from telecine_proto import pb
 
 T = TypeVar("T")
 Event = str | Answer
@@ -104,7 +103,7 @@ class ServerConnection:
         """Returns the first event and the rest. A query can be retried only until the first."""
 
         async def send(media: wire.Media) -> tuple[Event, Events]:
-            events = self._generate(wire.encode_query(query, media))
+            events = self._generate(self._encode(query, media))
             return await anext(events), events
 
         return await self._with_media(query.sources, send)
@@ -128,7 +127,7 @@ class ServerConnection:
 
         async def answer(query: Query) -> Answer:
             return await self._with_media(
-                query.sources, lambda media: send(wire.encode_query(query, media))
+                query.sources, lambda media: send(self._encode(query, media))
             )
 
         try:
@@ -136,6 +135,9 @@ class ServerConnection:
         finally:
             if stream:
                 stream.close()
+
+    def _encode(self, query: Query, media: wire.Media) -> pb.Query:
+        return wire.encode_query(query, media, self._pool.credentials.cache_salt or "")
 
     async def _fetch_info(self) -> ServerInfo:
         with wire.grpc_errors(self.address):
@@ -192,61 +194,3 @@ class ServerConnection:
         file = await self._pool.hasher.hash(source)
         await self._uploader.ensure(file, recheck)
         return pb.Media(id=file.id)
-
-
-class EvaluationStream:
-    """One Evaluate call, on which many tasks send queries and each awaits its own answer."""
-
-    def __init__(self, stub: "rpc.InferenceServiceAsyncStub", address: str) -> None:
-        self._address = address
-        self._ids = map(str, count())
-        self._outbox = asyncio.Queue[pb.EvaluateRequest | None]()
-        self._pending: dict[str, asyncio.Future[pb.EvaluateResponse | RequestError]] = {}
-        self._call = stub.Evaluate(self._requests())
-        self._reader = asyncio.create_task(self._read_responses())
-
-    async def answer(self, query: pb.Query) -> Answer:
-        request = pb.EvaluateRequest(id=next(self._ids), query=query)
-        future = self._pending[request.id] = asyncio.get_running_loop().create_future()
-        self._outbox.put_nowait(request)
-        try:
-            response = await future
-        finally:
-            del self._pending[request.id]
-        if isinstance(response, RequestError):
-            raise response
-        if response.HasField("failure"):
-            raise wire.decode_failure(response.failure)
-        return wire.decode_answer(response.answer)
-
-    @property
-    def has_ended(self) -> bool:
-        return self._reader.done()
-
-    def close(self) -> None:
-        """Cancels the queries that are still unanswered."""
-        self._outbox.put_nowait(None)
-        for future in self._pending.values():
-            future.cancel()
-        self._reader.cancel()
-        self._call.cancel()
-
-    async def _requests(self) -> AsyncIterator[pb.EvaluateRequest]:
-        while (request := await self._outbox.get()) is not None:
-            yield request
-
-    async def _read_responses(self) -> None:
-        failure = RequestError("UNAVAILABLE", f"the server at {self._address} ended the stream")
-        try:
-            with wire.grpc_errors(self._address):
-                async for response in self._call:
-                    future = self._pending.get(response.id)
-                    if future and not future.done():
-                        future.set_result(response)
-        except RequestError as error:
-            # The end of the stream is no one query's fault, so none may be recorded as failed.
-            failure = error if error.ends_run else RequestError("UNAVAILABLE", error.message)
-        finally:
-            for future in self._pending.values():
-                if not future.done():
-                    future.set_result(failure)

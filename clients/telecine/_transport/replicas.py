@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Generic, Protocol, TypeVar
 
-from telecine.errors import NotSentError, RequestError
+from telecine.errors import CleartextError, NotSentError, RequestError
 from telecine.types import TLS_SCHEME, Answer, Query, ServerInfo
 
 log = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ class ReplicaSet(Generic[S]):
         self._changed = asyncio.Event()
         self._connecting = asyncio.Lock()
         self._has_connected = False
-        self._mismatch: RequestError | None = None  # Why a server that answered was refused.
+        self._refusal: RequestError | None = None  # Why a replica may not be used.
 
     @property
     def has_several(self) -> bool:
@@ -89,13 +89,13 @@ class ReplicaSet(Generic[S]):
                     await self._connect_all()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._reconnect_seconds):
-                while not (self.live or self._mismatch):
+                while not (self.live or self._refusal):
                     self._changed.clear()
                     await self._changed.wait()
         if self.live:
             return
-        if self._mismatch:
-            raise self._mismatch
+        if self._refusal:
+            raise self._refusal
         cause = "has no replica that is ready"
         if self._reconnect_seconds:
             cause = f"did not come back within {self._reconnect_seconds:g} s"
@@ -135,7 +135,7 @@ class ReplicaSet(Generic[S]):
         self.close()
         self._has_connected = False
         self.live = {}
-        self._mismatch = None
+        self._refusal = None
         infos = await asyncio.gather(*(server.info() for server in self.seeds.values()))
         self.info = infos[0]
         for seed, info in zip(self.seeds, infos, strict=True):
@@ -144,8 +144,8 @@ class ReplicaSet(Generic[S]):
                 self._refuse(seed, self.info.difference(info) or "max_model_len")
         errors_by_seed = await asyncio.gather(*map(self._discover, self.seeds, infos))
         errors = [error for errors in errors_by_seed for error in errors]
-        if self._mismatch:
-            raise self._mismatch
+        if self._refusal:
+            raise self._refusal
         if errors and not self.live:
             raise errors[0]
         self._has_connected = True
@@ -176,6 +176,8 @@ class ReplicaSet(Generic[S]):
         try:
             server = self._connect(address, seed)
             self._admit(name, server, await server.info())
+        except CleartextError as error:
+            self._leave_out(error)
         except RequestError as error:
             return error
         return None
@@ -186,19 +188,24 @@ class ReplicaSet(Generic[S]):
         if not field:
             self.live[name] = server
             if self._has_connected:
-                self._mismatch = None
+                self._refusal = None
         elif self._has_connected:
             cause = f"the server at {server.address} came back with another {field}"
-            if self.live and not self._mismatch:
-                log.warning("%s, and is left out", cause)
-            self._mismatch = RequestError("UNAVAILABLE", cause)
+            self._leave_out(RequestError("UNAVAILABLE", cause))
         else:
             self._refuse(server.address, field)
         self._notify()
 
+    def _leave_out(self, error: RequestError) -> None:
+        """The error is raised on first connecting, and later if no other replica is live."""
+        if self._has_connected and self.live and not self._refusal:
+            log.warning("a replica is left out: %s", error)
+        self._refusal = error
+        self._notify()
+
     def _refuse(self, address: str, field: str) -> None:
         first = next(iter(self.seeds))
-        self._mismatch = RequestError("UNAVAILABLE", f"{address} and {first} differ in {field}")
+        self._refusal = RequestError("UNAVAILABLE", f"{address} and {first} differ in {field}")
 
     def _watch(self, seed: str) -> None:
         """Polls a seed in the background until all its replicas are live."""

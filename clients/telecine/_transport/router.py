@@ -43,7 +43,7 @@ class Router(Generic[S]):
     def __init__(self, replicas: ReplicaSet[S], hasher: FileHasher | None) -> None:
         """`hasher` is None for servers that keep no files, such as OpenAI-compatible endpoints."""
         self.replicas = replicas
-        self._hasher = hasher
+        self.hasher = hasher
         self._round_robin = count()
         self._home = lru_cache(1024)(home)  # A video's questions usually come together.
 
@@ -78,13 +78,15 @@ class Router(Generic[S]):
         changed = asyncio.Event()
 
         async def add_jobs() -> None:
-            async for job in self._jobs(items):
-                scheduler.add(job)
-                changed.set()
+            with _stray_cancel_as_error():
+                async for job in self._jobs(items):
+                    scheduler.add(job)
+                    changed.set()
 
         async def run_job(job: Job[R], name: str, server: S) -> None:
             try:
-                await work(job.payload, name, server)
+                with _stray_cancel_as_error():
+                    await work(job.payload, name, server)
                 scheduler.finish(name)
             except RequestError as error:
                 job.failures = self.replicas.on_failure(error, name, job.failures)
@@ -109,11 +111,11 @@ class Router(Generic[S]):
             yield cache(lambda server: stack.enter_context(server.batch()))
 
     async def _key(self, source: Source) -> str | None:
-        return await self._hasher.routing_key(source) if self._hasher else None
+        return await self.hasher.routing_key(source) if self.hasher else None
 
     async def _jobs(self, items: Sequence[R]) -> AsyncIterator[Job[R]]:
         """Yields each item's job once its file is hashed, so the first need not await the last."""
-        if not (self._hasher and self.replicas.has_several):
+        if not (self.hasher and self.replicas.has_several):
             for item in items:
                 yield Job(item, item.id)
             return
@@ -156,3 +158,15 @@ class Router(Generic[S]):
         held = await asyncio.gather(*(locate(*replica) for replica in self.replicas.live.items()))
         for job in jobs:
             job.holders = {name for name, found in held if job.key in found}
+
+
+@contextmanager
+def _stray_cancel_as_error() -> Iterator[None]:
+    """Raises a cancel that was not aimed at this task as an error, which a task group notices."""
+    try:
+        yield
+    except asyncio.CancelledError:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        raise RequestError("CANCELLED", "a call was cancelled while the run needed it") from None

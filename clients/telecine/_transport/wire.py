@@ -23,7 +23,7 @@ from telecine.types import (
     Transcript,
     Video,
 )
-from telecine_proto import pb
+from telecine_proto import REQUEST_ID_TRAILER, pb
 
 Media = Mapping[Source, pb.Media]
 
@@ -40,12 +40,13 @@ def _encoding_errors(what: str) -> Iterator[None]:
         raise RequestError("INVALID_ARGUMENT", f"{what} cannot be sent: {error}") from error
 
 
-def encode_query(query: Query, media: Media) -> pb.Query:
+def encode_query(query: Query, media: Media, default_salt: str = "") -> pb.Query:
     for name, texts in ("choices", query.choices), ("stop", query.stop):
         if isinstance(texts, str) and texts:
             raise RequestError("INVALID_ARGUMENT", f"{name} takes a list of strings, not one")
     with _encoding_errors("the query"):
         encoded = pb.Query(
+            cache_salt=default_salt,
             messages=[
                 pb.Message(
                     role=pb.Role.Value(f"ROLE_{message.role.upper()}"),
@@ -185,7 +186,8 @@ def decode_info(info: pb.GetServerInfoResponse) -> ServerInfo:
 
 
 def decode_failure(failure: pb.Failure) -> RequestError:
-    return RequestError(_CODE_NAMES.get(failure.code, "UNKNOWN"), failure.message)
+    code = _CODE_NAMES.get(failure.code, "UNKNOWN")
+    return RequestError(code, failure.message, failure.request_id)
 
 
 @contextmanager
@@ -199,4 +201,5 @@ def grpc_errors(address: str) -> Iterator[None]:
             message = f"the server at {address} is unavailable: {message}"
             if "failed to connect to all addresses" in message:
                 raise NotSentError(error.code().name, message) from None
-        raise RequestError(error.code().name, message) from None
+        request_id = str(dict(error.trailing_metadata() or ()).get(REQUEST_ID_TRAILER, ""))
+        raise RequestError(error.code().name, message, request_id) from None

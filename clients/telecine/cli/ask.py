@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+from collections.abc import Iterable
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -67,21 +68,43 @@ def ask(
     )
     with Client(server or DEFAULT_SERVER) as client:
         if as_json:
-            print(json.dumps(_flatten(client.generate(query))))
-            return
-        for event in client.stream(query):
-            if isinstance(event, str):
-                print(_CONTROL_CODES.sub("", event), end="", flush=True)
-            else:
-                _print_details(event)
+            answer = client.generate(query)
+            print(json.dumps(_flatten(answer)))
+        else:
+            answer = _print_stream(client.stream(query))
+        if answer.finish_reason == "length":
+            notice = _cut_off(answer, client.info().max_model_len)
+            if answer.thinking and not (answer.text.strip() or as_json):
+                raise TelecineError(notice)
+            print(f"telecine: {notice}", file=sys.stderr)
+
+
+def _cut_off(answer: Answer, max_model_len: int) -> str:
+    """Says where an answer was cut off, and what would let it finish."""
+    tokens = answer.receipt.generated_tokens
+    if answer.thinking and not answer.text.strip():
+        cause = f"the model was still thinking after {tokens} tokens, and gave no answer"
+    else:
+        cause = f"the answer was cut off after {tokens} tokens"
+    if answer.receipt.prompt_tokens + tokens >= max_model_len:
+        return f"{cause}: the context is full, so take fewer frames or raise --max-model-len"
+    return f"{cause}: raise --max-tokens"
+
+
+def _print_stream(events: Iterable[str | Answer]) -> Answer:
+    for event in events:
+        if isinstance(event, str):
+            print(_CONTROL_CODES.sub("", event), end="", flush=True)
+    assert isinstance(event, Answer)
+    _print_details(event)
+    return event
 
 
 def _print_details(answer: Answer) -> None:
-    print()
+    if answer.text or not answer.thinking:
+        print()
     if answer.thinking:
         print(_CONTROL_CODES.sub("", f"thinking: {answer.thinking}"), file=sys.stderr)
-        if answer.finish_reason == "length" and not answer.text:
-            print("The model was still thinking at its limit: raise --max-tokens", file=sys.stderr)
     for choice, probability in answer.choice_probabilities.items():
         print(f"  {choice}  {probability:.3f}")
     for token in answer.logprobs:

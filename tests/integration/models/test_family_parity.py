@@ -51,6 +51,7 @@ def test_internvl_on_vllm_with_the_kernels_turned_off(checkpoint, cases, tmp_pat
     with serving(checkpoint("internvl"), "vllm", tmp_path, *options) as server:
         assert assert_parity(server, cases("internvl"), TOLERANCE) == "vllm"
         assert server.metric("telecine_sampled_tokens_total", sampler="triton") == 0
+        assert '"key"' not in str(server.client.info().options)
 
 
 @pytest.mark.parametrize("name", full("qwen2_5_vl", "qwen3_vl_moe", "qwen3_5_moe"))

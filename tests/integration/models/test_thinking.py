@@ -50,9 +50,11 @@ def test_the_default_limit_is_higher_where_the_model_thinks(request, source, nam
 
 def test_ask_thinks_on_past_256_tokens_and_says_when_it_is_cut_short(thinker, cli, tmp_path):
     growth = thinker.watch()
-    run = cli("ask", clip(tmp_path / "clip.mp4", 4), "Why?", "--server", thinker.address)
+    video = clip(tmp_path / "clip.mp4", 4)
+    run = cli("ask", video, "Why?", "--server", thinker.address, ok=False)
     prompt, generated = (growth("telecine_tokens_total", kind=k) for k in ("prompt", "generated"))
     assert generated == CONTEXT - prompt > 256
+    assert run.stdout == ""
     assert run.stderr.startswith("thinking: ")
     assert "still thinking" in run.stderr.splitlines()[-1]
 

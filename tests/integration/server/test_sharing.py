@@ -45,6 +45,19 @@ def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(
         assert after.choice_probabilities == pytest.approx(before.choice_probabilities, abs=0.005)
 
 
+@pytest.mark.parametrize("name", ["cramped_server", "hybrid_server"])
+def test_a_prefill_is_shared_only_under_one_cache_salt(request, server_pool, name, tmp_path):
+    client = request.getfixturevalue(name).client
+    message = Message([Video(clip(tmp_path / "clip.mp4", seed=15), 4), "a guess " * 8])
+
+    def is_shared(salt):
+        query = Query([message], max_tokens=1, cache_salt=salt)
+        return client.generate(query).receipt.cached_prompt_tokens > 0
+
+    salts = "ours", "theirs", "", "ours", "theirs", ""
+    assert [is_shared(salt) for salt in salts] == [False] * 3 + [True] * 3
+
+
 def test_other_frames_of_the_same_video_are_other_tokens(tiny_server, tmp_path):
     path = clip(tmp_path / "clip.mp4", seed=11)
     answers = [tiny_server.client.ask(Video(path, n), "?", max_tokens=1) for n in (2, 3, 2)]

@@ -206,7 +206,7 @@ async def test_a_server_that_returns_with_another_model_is_left_out(make_router,
     servers["b:1"].is_up = True
     with pytest.raises(RequestError, match="came back with another model_digest"):
         await waiting
-    await until(lambda: "another model_digest, and is left out" in caplog.text)
+    await until(lambda: "left out: the server at b:1 came back" in caplog.text)
     assert await by_call(among_others) == homes(["a:1", "c:1"])
 
 
@@ -256,3 +256,11 @@ async def test_cancelling_a_run_cancels_its_work_and_starts_no_more(make_router)
         await run
     assert sorted(cancelled) == sorted(started)
     assert len(started) == 6
+
+
+async def test_a_cancel_from_elsewhere_ends_a_run_with_an_error(make_router):
+    async def work(group, name, server):
+        raise asyncio.CancelledError
+
+    with pytest.raises(RequestError, match="cancelled"):
+        await asyncio.wait_for(make_router().run(GROUPS, work, at_once=2), 10)
