@@ -23,6 +23,18 @@ class SharedTokensMixin:
     def embed_multimodal(self, **fields: Any) -> list[torch.Tensor]:
         return [open_shared(handle) for handle in fields[HANDLE_FIELD]]
 
+    def get_mrope_input_positions(
+        self, input_tokens: list[int], mm_features: Sequence[Any]
+    ) -> tuple[torch.Tensor, int]:
+        """vLLM spaces a video's frames evenly. A layout's `time_positions` take their place."""
+        positions, delta = super().get_mrope_input_positions(input_tokens, mm_features)  # type: ignore[misc]
+        for feature in mm_features:
+            if feature.data and "time_positions" in feature.data:
+                times, place = feature.data["time_positions"].data, feature.mm_position
+                video = positions[0, place.offset : place.offset + place.length]
+                video[:] = video[0] + times.repeat_interleave(place.length // len(times))
+        return positions, delta
+
     def embed_input_ids(
         self,
         input_ids: torch.Tensor,
