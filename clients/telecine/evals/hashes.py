@@ -25,7 +25,7 @@ class InputHasher:
     """Names inputs by their content, wherever their files are and whenever they were written."""
 
     def __init__(self, folder: RunFolder, router: Router[Model]) -> None:
-        self._hasher = router._hasher or FileHasher()  # Uploads need the same hashes.
+        self._hasher = router.hasher or FileHasher()  # Uploads need the same hashes.
         self._path = folder.path / "hashes.jsonl"
         self._by_file: dict[File, str] = {}
         self._by_version: dict[str, str] = {}
