@@ -146,7 +146,7 @@ def serve(
     ] = ServerConfig.device_cache_bytes // GB,
     host_cache_gb: Annotated[
         float, _budget("visual tokens in host memory")
-    ] = ServerConfig.host_cache_bytes // GB,
+    ] = round(ServerConfig.host_cache_bytes / GB, 1),
     disk_cache_gb: Annotated[
         float, _budget("visual tokens on disk")
     ] = ServerConfig.disk_cache_bytes // GB,

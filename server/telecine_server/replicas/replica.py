@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from google.protobuf.json_format import MessageToJson
 
+from telecine_media.host import usable_cores
 from telecine_server import app
 from telecine_server.api.auth import TOKEN_VARIABLE
 from telecine_server.errors import UserFacingError
@@ -34,7 +35,8 @@ def main() -> None:
     nearest = [cores_near(gpu) for gpu in spec.gpus_on_host]
     cores = share_cores(sorted(os.sched_getaffinity(0)), nearest)[spec.index_on_host]
     os.sched_setaffinity(0, cores)
-    os.environ.update({"OMP_NUM_THREADS": str(len(cores)), TOKEN_VARIABLE: spec.token or ""})
+    threads = usable_cores(spec.config.scheduler.replicas_on_host)
+    os.environ.update({"OMP_NUM_THREADS": str(threads), TOKEN_VARIABLE: spec.token or ""})
     threading.Thread(target=_exit_with_actor, daemon=True).start()
     with suppress(OSError):  # Another host need not have it.
         os.chdir(spec.working_directory)

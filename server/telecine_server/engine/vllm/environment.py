@@ -33,7 +33,6 @@ def prepare_environment(device: torch.device) -> None:
         _add_path("PATH", sysconfig.get_path("scripts"), first=False)
     else:
         defaults |= {
-            "VLLM_CPU_KVCACHE_SPACE": "2",
             # The decoders and the vision tower share these cores.
             "VLLM_CPU_OMP_THREADS_BIND": "nobind",
             # OpenMP's threads spin between a step's operations, since waking would cost more.
