@@ -1,6 +1,7 @@
 """Hashes the user's files, and uploads each at most once to a server."""
 
 import asyncio
+import errno
 import hashlib
 import os
 import zipfile
@@ -135,4 +136,7 @@ def _read_errors(file: LocalFile) -> Iterator[None]:
         raise RequestError("NOT_FOUND", f"no such file: {file}") from error
     except (OSError, zipfile.BadZipFile, zlib.error, EOFError) as error:
         reason = getattr(error, "strerror", None) or error
+        if getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE):  # The file is not bad.
+            message = f"this client cannot open {file}: {reason}. Try again, or raise ulimit -n"
+            raise RequestError("RESOURCE_EXHAUSTED", message) from error
         raise RequestError("INVALID_ARGUMENT", f"cannot read {file}: {reason}") from error

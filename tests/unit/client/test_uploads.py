@@ -9,6 +9,7 @@ from telecine import RequestError
 from telecine._transport import uploads
 from telecine._transport.uploads import FileHasher, Uploader
 from telecine_proto import pb
+from tests.support.disk_faults import no_free_descriptors
 
 
 class FakeStub:
@@ -110,3 +111,11 @@ async def test_a_failed_upload_is_not_remembered(file):
     file.path.write_bytes(b"frames")
     await uploader.ensure(file)
     assert file.id in stub.stored
+
+
+async def test_running_out_of_descriptors_is_not_the_files_fault_and_passes(file):
+    hasher = FileHasher()
+    with no_free_descriptors(), pytest.raises(RequestError, match="ulimit -n") as raised:
+        await hasher.hash(file.path)
+    assert raised.value.code == "RESOURCE_EXHAUSTED"
+    assert await hasher.hash(file.path) == file

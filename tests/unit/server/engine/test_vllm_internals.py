@@ -19,7 +19,7 @@ import torch
 from telecine_server.engine.vllm import internals
 from telecine_server.engine.vllm.model import SharedTokensMixin, with_shared_tokens
 from telecine_server.engine.vllm.sampler import install_sampler
-from telecine_server.engine.vllm.shared_tokens import HANDLE_FIELD, SharedTokens
+from telecine_server.engine.vllm.shared_tokens import HANDLE_FIELD, MemoryFile, SharedTokens
 from telecine_server.engine.vllm.worker_protocol import KERNELS, wants_kernels
 from telecine_server.errors import CannotStart
 
@@ -311,7 +311,8 @@ def test_the_subclass_replaces_a_class_that_vllm_has_already_resolved(vllm, conf
     model = subclass(vllm_config=config, prefix="")
     assert model.deepstack() == (True, 2, 32, [(8, 16), (8, 16)], 0)
     tokens = torch.randn(3, 48)
-    shared = SharedTokens(tokens)
+    shared = SharedTokens(tokens, MemoryFile())
+    shared.fill(tokens)
     opened = model.embed_multimodal(**{HANDLE_FIELD: [shared.handle]})
     (embedded,) = model.embed_input_ids(torch.zeros(3), opened, is_multimodal=None)
     torch.testing.assert_close(embedded, tokens.half(), rtol=0, atol=0)
