@@ -22,7 +22,8 @@ class EvictionHistory:
     """Stores each evicted key as an empty file, whose modification time is the key's last use."""
 
     def __init__(self, path: Path) -> None:
-        self._path = private_folder(path)
+        self._path = path
+        private_folder(path)
         self._keys = OrderedDict((key, stat.st_mtime_ns) for key, stat in listing(path))
 
     def remember(self, key: str, last_use_ns: int) -> None:
@@ -36,7 +37,8 @@ class EvictionHistory:
 
     def forget(self, key: str) -> None:
         if self._keys.pop(key, None) is not None:
-            (self._path / key).unlink(missing_ok=True)
+            with suppress(OSError):
+                (self._path / key).unlink()
 
     def may_replace(self, key: str, oldest_use_ns: int) -> bool:
         """Whether this key, wanted now, should evict the least recently used entry."""

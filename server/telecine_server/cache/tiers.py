@@ -7,18 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors import SafetensorError
 
 from telecine_server import metrics
+from telecine_server.cache.entry_file import (
+    FORMAT_VERSION,
+    DamagedEntry,
+    read_entry,
+    write_entry,
+)
 from telecine_server.cache.evicted import EvictionHistory
-from telecine_server.models.checkpoint import digest
 from telecine_server.storage.budget import Budget
 from telecine_server.storage.folder import Folder
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _HEADER_BYTES = 256
 
 
@@ -81,46 +84,31 @@ class DiskTier(Tier):
             return None
         try:
             path = self._folder.find(key)
-            return await asyncio.to_thread(_read, path, key) if path else None
-        except (OSError, SafetensorError, ValueError) as error:
+            return await asyncio.to_thread(read_entry, path, key) if path else None
+        except FileNotFoundError:
+            pass  # Another server has just evicted it.
+        except OSError as error:
+            log.warning("the cache entry %s cannot be read: %s", key, error.strerror)
+        except DamagedEntry as error:
             log.warning("dropping the damaged cache entry %s: %s", key, error)
             self._folder.remove(key)
-            return None
+        return None
 
     async def put(self, key: str, tokens: torch.Tensor) -> None:
         size = tokens.nbytes + _HEADER_BYTES
         if size > self.budget.limit:
             return
-        oldest = self._folder.next_victim_last_use(size)
-        if oldest is not None and not self._history.may_replace(key, oldest):
-            return
         try:
+            oldest = self._folder.next_victim_last_use(size)
+            if oldest is not None and not self._history.may_replace(key, oldest):
+                return
             with self._folder.draft() as draft:
-                await asyncio.to_thread(_write, draft, key, tokens)
+                await asyncio.to_thread(write_entry, draft, key, tokens)
                 if self._folder.publish(draft, key):
                     self._history.forget(key)
         except (OSError, SafetensorError) as error:
-            log.warning("visual tokens were not written to disk: %s", error)
+            self._folder.warn_cannot_write(error)
 
     def _note_eviction(self, key: str, last_use_ns: int) -> None:
         self._evictions.inc()
         self._history.remember(key, last_use_ns)
-
-
-def _header(key: str, tokens: torch.Tensor) -> dict[str, str]:
-    checksum = digest(key, {"tokens": tokens})
-    return {"format_version": str(FORMAT_VERSION), "checksum": checksum}
-
-
-def _write(path: Path, key: str, tokens: torch.Tensor) -> None:
-    tokens = tokens.cpu()
-    save_file({"tokens": tokens}, path, _header(key, tokens))
-
-
-def _read(path: Path, key: str) -> torch.Tensor:
-    with safe_open(path, "pt") as file:
-        # A copy, because the file is mapped and may be evicted or damaged later.
-        tokens: torch.Tensor = file.get_tensor("tokens").clone()
-        if file.metadata() != _header(key, tokens):
-            raise ValueError("its checksum does not match")
-    return tokens

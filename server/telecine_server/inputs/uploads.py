@@ -1,8 +1,10 @@
 """Stores uploaded files under their hashes, and checks older ones before their first use."""
 
 import asyncio
-from collections.abc import AsyncIterator
+import logging
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,10 +15,14 @@ from telecine_server.config import UPLOAD_STALL_TIMEOUT_S
 from telecine_server.core import UploadChunk
 from telecine_server.errors import InvalidRequest, OverLimit, TimedOut, UserFacingError
 from telecine_server.single_flight import Memo
+from telecine_server.storage.descriptors import is_out_of_descriptors
 from telecine_server.storage.folder import Folder
 from telecine_server.storage.media_file import MediaFile, hash_file
 
+log = logging.getLogger(__name__)
+
 _KEPT_HASHES = 100_000
+_NO_ROOM = "the upload budget is taken up by files in use; try again"
 
 
 class Uploads:
@@ -26,7 +32,7 @@ class Uploads:
         self._folder = folder
         self.pin = folder.budget.pin
         self.stored_among = folder.among
-        self._hashes = Memo[str](_KEPT_HASHES)  # By name and inode.
+        self._hashes = Memo[str](_KEPT_HASHES)  # By `_version`.
 
     def check_size(self, size: int) -> None:
         limit = self._folder.budget.limit
@@ -34,17 +40,29 @@ class Uploads:
             raise OverLimit(f"the file's {size} bytes are over the upload budget of {limit}")
 
     async def find(self, media_id: str) -> MediaFile | None:
-        """Returns the stored file. One whose bytes do not match its name is removed."""
+        """Returns the stored file. Only one whose bytes do not match its name is removed.
+
+        One that cannot be read counts as missing, so that a client can replace it.
+        """
         path = self._folder.find(media_id)
         if not path:
             return None
-        with suppress(OSError), self.pin(media_id):
-            version = media_id, path.stat().st_ino
-            actual = await self._hashes.get(version, lambda: asyncio.to_thread(hash_file, path))
+        try:
+            with self.pin(media_id):
+                version = _version(media_id, path)
+                actual = await self._hashes.get(version, lambda: asyncio.to_thread(hash_file, path))
             if actual == media_id:
                 return MediaFile(media_id, path)
             self._hashes.forget(version)
-        self._folder.remove(media_id)
+            if _version(media_id, path) == version:  # A good copy may have replaced it meanwhile.
+                log.warning("dropping the damaged upload %s", media_id)
+                self._folder.remove(media_id)
+        except FileNotFoundError:
+            pass  # Another server has just evicted it.
+        except OSError as error:
+            if is_out_of_descriptors(error):
+                raise
+            log.warning("the upload %s cannot be read: %s", media_id, error.strerror)
         return None
 
     async def receive(self, chunks: AsyncIterator[UploadChunk]) -> str:
@@ -55,19 +73,31 @@ class Uploads:
         size = first.file_size
         self.check_size(size)
         try:
-            with self._folder.draft() as draft, self._folder.room_for(draft, size) as fits:
-                if not fits:
-                    raise OverLimit("the upload budget is taken up by files in use; try again")
-                media_id = await _write(draft, first, chunks)
-                self._hashes.put((media_id, draft.stat().st_ino), media_id)
-                self._folder.publish(draft, media_id)
+            if not self._folder.budget.has_room(size):
+                raise OverLimit(_NO_ROOM)
+            # Only bytes that have arrived are counted: the stated size may never come.
+            with self._folder.draft() as draft:
+                make_room = partial(self._folder.make_room, draft)
+                media_id = await _write(draft, first, chunks, make_room)
+                self._hashes.put(_version(media_id, draft), media_id)
+                if not self._folder.publish(draft, media_id):
+                    raise OverLimit(_NO_ROOM)
         except (OSError, OverLimit) as error:
             await _discard(chunks, size)
             if isinstance(error, OSError):
-                raise OverLimit(f"the server cannot store the upload: {error.strerror}") from error
+                raise OverLimit(
+                    f"the server cannot store the upload: {error.strerror}. Give it a --cache-dir "
+                    "that it can write to, or put the file under a --media-root"
+                ) from error
             raise
         metrics.UPLOADED_BYTES.inc(size)
         return media_id
+
+
+def _version(media_id: str, path: Path) -> tuple[str, int, int]:
+    """Tells one stored copy from another. Its times cannot, since every use changes them."""
+    stat = path.stat()
+    return media_id, stat.st_ino, stat.st_size
 
 
 async def _next_chunk(chunks: AsyncIterator[UploadChunk]) -> UploadChunk | None:
@@ -85,7 +115,12 @@ async def _discard(chunks: AsyncIterator[UploadChunk], max_bytes: int) -> None:
             max_bytes -= len(chunk.data)
 
 
-async def _write(path: Path, first: UploadChunk, rest: AsyncIterator[UploadChunk]) -> str:
+async def _write(
+    path: Path,
+    first: UploadChunk,
+    rest: AsyncIterator[UploadChunk],
+    make_room: Callable[[int], bool],
+) -> str:
     """Writes and hashes each chunk while the next arrives, and returns the hash."""
     hasher, received = blake3(), 0
     chunk: UploadChunk | None = first
@@ -99,6 +134,8 @@ async def _write(path: Path, first: UploadChunk, rest: AsyncIterator[UploadChunk
             received += len(chunk.data)
             if received > first.file_size:
                 break
+            if not make_room(received):
+                raise OverLimit(_NO_ROOM)
             writing = asyncio.get_running_loop().run_in_executor(None, append, file, chunk.data)
             try:
                 chunk = await _next_chunk(rest)

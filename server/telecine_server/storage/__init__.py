@@ -1,1 +1,1 @@
-"""Byte budgets, shared by the cache's tiers and the uploads."""
+"""Files, folders and byte budgets, shared by the cache's tiers and the uploads."""

@@ -109,7 +109,7 @@ def test_a_full_disk_fails_uploads_and_nothing_else(small_server, tmp_path):
 async def test_a_stalled_upload_is_dropped_and_gives_back_its_room(tmp_path, monkeypatch):
     async def chunks():
         yield UploadChunk(b"start", file_size=900)
-        assert folder.budget.used == 900
+        assert len(sizes(tmp_path)) == 1
         await asyncio.Event().wait()
 
     monkeypatch.setattr("telecine_server.inputs.uploads.UPLOAD_STALL_TIMEOUT_S", 0.1)

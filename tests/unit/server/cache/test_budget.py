@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from telecine_server.storage.budget import Budget
 from telecine_server.storage.folder import Folder
 
-ACTIONS = st.tuples(st.sampled_from(["admit", "touch", "pin", "unpin"]), st.integers(1, 12))
+VERBS = "admit", "touch", "pin", "unpin", "reserve", "forget"
+ACTIONS = st.tuples(st.sampled_from(VERBS), st.integers(1, 12))
 
 
 @given(st.lists(ACTIONS, max_size=80))
@@ -18,10 +19,20 @@ def test_it_stays_within_the_limit_by_evicting_the_oldest_unpinned(actions):
         assert key == next(other for other in held if other not in pins)
         held.remove(key)
 
-    budget = Budget(20, evict)
+    budget, reserved = Budget(20, evict), 0
     for action, size in actions:
-        key = str(size)
-        if action == "pin":
+        key, before = str(size), list(held)
+        pinned = sum(int(each) for each in held if each in pins)
+        if action == "reserve":
+            assert budget.reserve(size) == (size + pinned <= 20)
+            if size + pinned <= 20:
+                reserved = size
+            else:
+                assert held == before
+        elif action == "forget":
+            budget.forget(key)
+            held[:] = [each for each in held if each != key]
+        elif action == "pin":
             pins.setdefault(key, ExitStack()).enter_context(budget.pin(key))
         elif action == "unpin":
             pins.pop(key, ExitStack()).close()
@@ -29,18 +40,18 @@ def test_it_stays_within_the_limit_by_evicting_the_oldest_unpinned(actions):
             budget.touch(key) if action == "touch" else budget.admit(key, size)
             held.append(held.pop(held.index(key)))
         elif action == "admit":
-            before, fits = list(held), size + sum(int(k) for k in held if k in pins) <= 20
+            fits = size + pinned + reserved <= 20
             assert budget.admit(key, size) == fits
             if fits:
                 held.append(key)
             else:
                 assert held == before
-        assert budget.used == sum(map(int, held)) <= 20
+        assert budget.used == sum(map(int, held)) + reserved <= 20
 
 
-def put(folder, name):
+def put(folder, name, size=10):
     with folder.draft() as draft:
-        draft.write_bytes(bytes(10))
+        draft.write_bytes(bytes(size))
         return folder.publish(draft, name)
 
 
@@ -59,3 +70,25 @@ def test_a_folder_turned_off_keeps_its_files_and_takes_no_more(tmp_path):
     assert put(Folder(tmp_path, 30), "a")
     assert not put(Folder(tmp_path, 0), "b")
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
+
+
+def test_a_lowered_budget_removes_a_file_larger_than_itself(tmp_path):
+    folder = Folder(tmp_path, 100)
+    for age, (name, size) in enumerate({"old": 10, "a": 10, "b": 10, "large": 50}.items()):
+        assert put(folder, name, size)
+        os.utime(tmp_path / name, (age, age))
+    assert Folder(tmp_path, 20).budget.used == 20
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "b"]
+
+
+def test_a_replaced_file_counts_at_its_new_size(tmp_path):
+    folder = Folder(tmp_path, 100)
+    assert put(folder, "a", 1)
+    assert put(folder, "a", 50)
+    assert folder.budget.used == 50
+
+
+def test_a_folder_removed_under_the_server_comes_back(tmp_path):
+    folder = Folder(tmp_path / "files", 30)
+    (tmp_path / "files").rmdir()
+    assert put(folder, "a")
