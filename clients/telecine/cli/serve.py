@@ -144,9 +144,9 @@ def serve(
     device_cache_gb: Annotated[
         float, _budget("visual tokens on the model's device")
     ] = ServerConfig.device_cache_bytes // GB,
-    host_cache_gb: Annotated[
-        float, _budget("visual tokens in host memory")
-    ] = round(ServerConfig.host_cache_bytes / GB, 1),
+    host_cache_gb: Annotated[float, _budget("visual tokens in host memory")] = round(
+        ServerConfig.host_cache_bytes / GB, 1
+    ),
     disk_cache_gb: Annotated[
         float, _budget("visual tokens on disk")
     ] = ServerConfig.disk_cache_bytes // GB,
