@@ -4,10 +4,9 @@ The slot and the sockets are file descriptors.
 
 A thread serves each socket in use. It reads jobs and replies with one JSON object a line: a `beat`
 at once and then now and again, an `array` for each array that the job gives, and last `done` or
-`error`.
-The server answers an array with an empty line once it has taken it. It may send `stop` at any time,
-which ends the job at its next array or beat. The first job is `start`. The worker exits when a
-socket closes.
+`error`. The server answers an array with an empty line once it has taken it. It may send `stop` at
+any time, which ends the job at its next array or beat. The first job is `start`. The worker exits
+when a socket closes.
 """
 
 import ctypes

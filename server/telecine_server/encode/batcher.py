@@ -13,9 +13,10 @@ import torch
 
 from telecine_media.frame import Frame
 from telecine_media.index import Track
+from telecine_media.reader import MediaReader
 from telecine_server import metrics
 from telecine_server.core import MediaKind, MediaLayout, MediaPlan
-from telecine_server.encode.base import VisualEncoder
+from telecine_server.encode.base import EncoderOutput, VisualEncoder
 from telecine_server.encode.host_pixels import HostPixels
 from telecine_server.encode.tower_thread import TowerThread
 from telecine_server.errors import OverLimit
@@ -73,20 +74,26 @@ class TowerBatcher(VisualEncoder):
     def nbytes(self, plan: MediaPlan) -> int:
         return math.prod(self._output_shape(plan.layout)) * self._dtype.itemsize
 
+    async def encode(
+        self, plan: MediaPlan, reader: MediaReader, stopwatch: Stopwatch
+    ) -> EncoderOutput:
+        """Refuses an image that the tower cannot hold, before it is decoded."""
+        layout = plan.layout
+        if not plan.video and (size := self._tower.tile_pixels(layout)) > self._max_pixels:
+            fitting = int(layout.num_tokens * self._max_pixels / size)
+            raise OverLimit(
+                f"the image has {layout.num_tokens} tokens, and the vision tower's share of this "
+                f"GPU holds {fitting}: shrink the image, or serve with a smaller "
+                "--image-option size"
+            )
+        return await super().encode(plan, reader, stopwatch)
+
     async def encode_image(
         self, image: Frame, layout: MediaLayout, stopwatch: Stopwatch
     ) -> torch.Tensor:
         with stopwatch.stage("pixels"):  # On the host, so the tower's thread need not wait for it.
             pixels = await asyncio.to_thread(
                 self._tower.image_pixels, torch.as_tensor(image), layout
-            )
-        size = pixels[0].numel() // 3  # Of a tile, or of a whole image that is not tiled.
-        if size > self._max_pixels:
-            fitting = int(layout.num_tokens * self._max_pixels / size)
-            raise OverLimit(
-                f"the image has {layout.num_tokens} tokens, and the vision tower's share of this "
-                f"GPU holds {fitting}: shrink the image, or serve with a smaller "
-                "--image-option size"
             )
 
         async def chunks() -> AsyncIterator[_MakePixels]:

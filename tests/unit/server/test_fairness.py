@@ -15,6 +15,7 @@ from telecine_server.core import (
     ImagePart,
     MediaLayout,
     MediaPath,
+    MediaPlan,
     Message,
     PixelSteps,
     Request,
@@ -22,6 +23,7 @@ from telecine_server.core import (
 )
 from telecine_server.encode import batcher
 from telecine_server.encode.passthrough import FramePassthrough
+from telecine_server.errors import OverLimit
 from telecine_server.timing import Stopwatch
 from tests.support.media import ball, clip, plain_index
 from tests.support.scripted import ScriptedEngine, scripted_components, scripted_config
@@ -40,6 +42,9 @@ class SteppedTower:
 
     def __init__(self):
         self.order, self.permits = "", threading.Semaphore(0)
+
+    def tile_pixels(self, layout):
+        return 400
 
     def image_pixels(self, image, layout):
         return image[None]
@@ -65,13 +70,13 @@ class SteppedTower:
 
 
 @pytest.fixture
-def tower():
+def tower(monkeypatch):
+    monkeypatch.setattr(batcher, "runs_kernels", lambda device: False)
     return SteppedTower()
 
 
 @pytest.fixture
-def encoder(tower, monkeypatch):
-    monkeypatch.setattr(batcher, "runs_kernels", lambda device: False)
+def encoder(tower):
     return batcher.TowerBatcher(tower)
 
 
@@ -126,6 +131,12 @@ async def test_on_a_cpu_an_image_does_not_wait_for_a_videos_chunk(tower, encoder
         assert (await encoder.encode_image(image, layout, Stopwatch())).tolist() == [[7]]
     await tower.run_until(1)
     await video
+
+
+async def test_an_image_too_large_for_the_tower_takes_no_decoders_time(tower):
+    plan = MediaPlan(None, MediaLayout("image", "", {"image": 40}))
+    with pytest.raises(OverLimit, match=r"has 40 tokens.*holds 10"):
+        await batcher.TowerBatcher(tower, max_pixels=100).encode(plan, None, Stopwatch())
 
 
 async def test_videos_that_fill_every_gate_hold_up_no_other_caller(tmp_path, monkeypatch):

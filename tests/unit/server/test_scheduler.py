@@ -15,6 +15,21 @@ async def turns(count):
         await asyncio.sleep(0)
 
 
+async def make_visits(visit, visits):
+    """Each is a name for `visit`, the turns before it and within it, and whether it gives up."""
+
+    async def arrive(name, delay, stay, gives_up):
+        await turns(delay)
+        task = asyncio.create_task(visit(name, stay))
+        if gives_up:
+            await turns(2)
+            task.cancel()
+        await asyncio.wait([task])
+        assert task.cancelled() or task.result() is None
+
+    await asyncio.wait_for(asyncio.gather(*(arrive(*each) for each in visits)), 30)
+
+
 @given(st.lists(st.tuples(st.sampled_from(list(SIZES)), *[st.integers(0, 9)] * 2, st.booleans())))
 def test_all_get_in_within_the_capacity_and_leave_nothing_behind(visits):
     async def run():
@@ -29,16 +44,7 @@ def test_all_get_in_within_the_capacity_and_leave_nothing_behind(visits):
                 finally:
                     inside.remove(key)
 
-        async def arrive(key, delay, stay, gives_up):
-            await turns(delay)
-            task = asyncio.create_task(visit(key, stay))
-            if gives_up:
-                await turns(2)
-                task.cancel()
-            await asyncio.wait([task])
-            assert task.cancelled() or task.result() is None
-
-        await asyncio.wait_for(asyncio.gather(*(arrive(*each) for each in visits)), 30)
+        await make_visits(visit, visits)
         async with (
             asyncio.timeout(30),
             gate.reserve(Demand("x", 1)),
@@ -103,16 +109,7 @@ def test_the_spare_capacity_is_bounded_and_given_back(visits):
                 finally:
                     inside[caller] -= 1
 
-        async def arrive(caller, delay, stay, gives_up):
-            await turns(delay)
-            task = asyncio.create_task(visit(caller, stay))
-            if gives_up:
-                await turns(2)
-                task.cancel()
-            await asyncio.wait([task])
-            assert task.cancelled() or task.result() is None
-
-        await asyncio.wait_for(asyncio.gather(*(arrive(*each) for each in visits)), 30)
+        await make_visits(visit, visits)
         staying = [asyncio.create_task(visit(caller, 20)) for caller in "aaaabbcd"]
         await turns(3)
         assert +inside == {"a": 2, "b": 1, "c": 1}
