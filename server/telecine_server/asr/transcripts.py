@@ -111,11 +111,11 @@ class Transcripts:
                 draft.write_bytes(dump_segments(made))
                 self._folder.publish(draft, key)
         except OSError as error:
-            log.warning("a transcript is not cached: %s", error)
+            self._folder.warn_cannot_write(error)
         return made
 
     async def _make(self, file: MediaFile, weights: Path) -> list[SpeechSegment]:
-        with self._folder.draft() as path, path.open("rb") as audio:
+        with self._folder.scratch() as path, path.open("rb") as audio:
             await self._reader.audio(file.path, path)
             blocks = await _collect(voice_probabilities(audio))
             if not blocks:
