@@ -75,6 +75,14 @@ def records(run):
     return [json.loads(line) for line in (run / "answers.jsonl").read_text().splitlines()]
 
 
+def forget_inputs(run):
+    """Leaves a run as the releases that recorded no inputs wrote it."""
+    new = "inputs", "changed", "is_copy", "request_id"
+    lines = [json.dumps({k: v for k, v in each.items() if k not in new}) for each in records(run)]
+    (run / "answers.jsonl").write_text("".join(f"{line}\n" for line in lines))
+    (run / "hashes.jsonl").unlink()
+
+
 def results(run):
     return {path.name: json.loads(path.read_text()) for path in run.glob("results.*.json")}
 

@@ -1,7 +1,6 @@
 """Times one start of a run, and records what it ran on."""
 
 import asyncio
-import os
 import platform
 import time
 from contextlib import suppress
@@ -12,6 +11,7 @@ from telecine._transport.replicas import ReplicaSet
 from telecine.evals.backends.model import Model
 from telecine.evals.store import Attempt, RunFolder
 from telecine.types import ServerInfo
+from telecine_media.host import usable_cores
 from telecine_proto import __version__
 
 _SAVE_EVERY_SECONDS = 1
@@ -33,7 +33,7 @@ class AttemptTimer:
                 "telecine": __version__,
                 "python": platform.python_version(),
                 "platform": platform.platform(),
-                "cores": str(os.cpu_count()),
+                "cores": str(usable_cores()),
             },
             servers=[],
             groups_at_once=groups_at_once,

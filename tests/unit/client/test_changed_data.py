@@ -9,7 +9,7 @@ import pytest
 
 from telecine._transport import uploads
 from tests.support.contextual import overall, url, write_table
-from tests.support.evals import endpoint, figures, load, records, results, text_of
+from tests.support.evals import endpoint, figures, forget_inputs, load, records, results, text_of
 from tests.support.media import ball, clip
 from tests.support.scripted import ScriptedEngine, scripted_server_thread
 from tests.support.servers import assert_refused
@@ -74,14 +74,6 @@ def hashed(monkeypatch):
 
 def previews(run):
     return {path.name: path.read_text() for path in (run / "previews").iterdir()}
-
-
-def forget_inputs(run):
-    """Leaves a run as the releases that recorded no inputs wrote it."""
-    new = "inputs", "changed", "is_copy", "request_id"
-    lines = [json.dumps({k: v for k, v in each.items() if k not in new}) for each in records(run)]
-    (run / "answers.jsonl").write_text("".join(f"{line}\n" for line in lines))
-    (run / "hashes.jsonl").unlink()
 
 
 @pytest.mark.parametrize("is_old", [False, True])

@@ -170,7 +170,30 @@ class MultipleChoiceBenchmark(Benchmark):
     async def groups(self, connection: Connection, folder: RunFolder) -> list[Group]:
         # A video's questions all want its subtitles at once, and share one reading of them.
         self._cached_subtitles = alru_cache(_CACHED_SUBTITLE_FILES)(self._load_subtitles)
+        if "speech_model_digest" in folder.settings:
+            await self._check_speech_model(connection, folder)
         return [self._group(entry, folder) for entry in self.dataset.entries]
+
+    async def _check_speech_model(self, connection: Connection, folder: RunFolder) -> None:
+        """Refuses to resume with another speech model, before any answer is withdrawn.
+
+        Before answers had inputs, the same model made other transcripts. Those are asked again.
+        """
+        file = min(self.dataset.entries, key=lambda entry: entry.size_bytes).file
+        assert file
+        try:
+            transcript = await connection.router.call([file], partial(self._transcribe, file))
+        except RequestError:
+            return  # The questions will report it, and check the model too.
+        heard = [r for r in folder.history if r.answer and f"{TRANSCRIPT}/" in r.id]
+        is_old = bool(heard) and not any(map(folder.inputs_of, heard))
+        is_same_model = transcript.model == folder.setting("speech_model")
+        now = {"speech_model_digest": transcript.model_digest}
+        if is_old and is_same_model and folder.changed_settings(now):
+            for each in heard:
+                folder.withdraw(each.id, ["transcript"])
+            folder.replace_settings(now)
+        folder.require_settings(**now)
 
     @classmethod
     def score(cls, run: Run) -> Scorecard:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.support.evals import endpoint, load, prompts, records
+from tests.support.evals import endpoint, forget_inputs, load, prompts, records
 from tests.support.servers import assert_refused
 from tests.support.speech import sounding_clip
 
@@ -68,9 +68,12 @@ def test_a_transcript_is_timed_and_labelled(evaluate, tiny_server, say, tmp_path
     about = load(run, "run.json")
     about["settings"]["speech_model_digest"] = "another"
     (run / "run.json").write_text(json.dumps(about))
-    (run / "answers.jsonl").unlink()
     refused = evaluate("--frames", 1, "--transcript", data=table, ok=False)
     assert 'speech_model_digest was "another"' in refused.stderr
+    forget_inputs(run)
+    asked = evaluate("--frames", 1, "--transcript", data=table).stderr
+    assert "Asking 1 questions again: the transcript changed for talk.mkv" in asked
+    assert "Asking" not in evaluate("--frames", 1, "--transcript", data=table).stderr
 
     shutil.rmtree(run)
     with endpoint(lambda text: "A") as served:
