@@ -71,7 +71,8 @@ async def run(
             fields["answer"] = await batch_of(model)(query)
         except (Exception, asyncio.CancelledError) as error:
             fields["error"] = cause_of(error)
-            fields["request_id"] = getattr(error, "request_id", None) or ""
+            if isinstance(error, RequestError):
+                fields["request_id"] = error.request_id
         record(group, item, latency_seconds=time.perf_counter() - started, **fields)
 
     async def ask_group(group: Group, replica: str, model: Model) -> None:

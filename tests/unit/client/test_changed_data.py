@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import zipfile
 
@@ -191,7 +192,7 @@ def test_a_spoilt_video_loses_its_answers_until_it_is_put_back(evaluate, own, ru
     evaluate()
     before, video = results(run), (own / "b.mp4").read_bytes()
     (own / "b.mp4").write_text("not a video")
-    assert evaluate().stdout.startswith("2 questions failed")
+    assert re.match(r"2 questions failed.*\n2 such as .* \(request \w+\)\n", evaluate().stdout)
     assert len(previews(run)) == 1
     (own / "b.mp4").write_bytes(video)
     assert evaluate().asked == []
