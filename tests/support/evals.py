@@ -163,7 +163,10 @@ def endpoint(reply, models=("scripted",), owner="someone"):
     """An OpenAI-compatible server whose answers a test decides, as no real model's can be.
 
     `reply(text of the last message)` gives a text, a choice's fields, or a whole HTTP response.
+    The client's own trial question is answered here, and is not among those `asked`.
     """
+    from telecine.evals.backends.endpoint import TRIAL_QUESTION
+
     asked = []
 
     def respond(request):
@@ -171,8 +174,12 @@ def endpoint(reply, models=("scripted",), owner="someone"):
             return 200, {"data": [{"id": name, "owned_by": owner} for name in models]}, {}
         if request.path != "/v1/chat/completions":
             return 404, {"error": {"message": "no such route"}}, {}
-        asked.append(request)
-        said = reply(text_of(request.body["messages"][-1]))
+        text = text_of(request.body["messages"][-1])
+        if text == TRIAL_QUESTION:
+            said = "OK"
+        else:
+            asked.append(request)
+            said = reply(text)
         if isinstance(said, tuple):
             return said
         choice = {"message": {"content": said}} if isinstance(said, str) else said

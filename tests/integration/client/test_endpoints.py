@@ -1,6 +1,8 @@
+import asyncio
 import base64
 import io
 import math
+import shutil
 import zipfile
 from itertools import count, pairwise
 
@@ -8,7 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from telecine import RequestError, Video
+from telecine.evals.backends.local_frames import LocalFrames
 from tests.support.evals import endpoint, load, prompts, records, text_of
+from tests.support.hosted import completion, hosted, openai_error
 from tests.support.media import decode_from_start
 from tests.support.servers import assert_refused
 
@@ -139,3 +144,52 @@ def test_mistakes_are_named_before_any_work(ask, cli, made, run, tiny_server):
         assert not run.exists()
         ask(served.url, "--model", "one")
         assert_refused(ask(served.url, "--model", "two", ok=False), 'model was "one"')
+
+
+def images_in(body):
+    return sum(part["type"] == "image_url" for part in body["messages"][0]["content"])
+
+
+def test_frames_that_are_too_many_stop_the_run_and_fewer_then_fit(cli, made, run):
+    refusal = openai_error(400, "Total image size is 50.6MB, which exceeds the allowed limit")
+    with hosted(lambda body: refusal if images_in(body) > 2 else completion("A")) as served:
+        command = "eval", "video-mme", made, "--out", run, "--server", served.url
+        assert "--max-pixels" in cli(*command, "--frames", 3, ok=False).stderr.splitlines()[-1]
+        assert len(served.bodies) <= 1 + 2 * 3
+        cli(*command, "--frames", 2)
+    assert not load(run)["failures"]
+
+
+def test_a_broken_video_and_a_refused_one_fail_only_their_own_questions(cli, data, run):
+    def respond(body):
+        is_first = (
+            body["messages"][0]["content"][0] == served.bodies[0]["messages"][0]["content"][0]
+        )
+        return (413, b"<html>", {}) if is_first else completion("A")
+
+    (data / "data/demo-1.mp4").write_bytes(b"no video")
+    with hosted(respond) as served:
+        cli("eval", "video-mme", data, "--out", run, "--server", served.url, "--frames", 2)
+    assert sum(bool(record["answer"]) for record in records(run)) == 6
+    assert len(load(run)["failures"]) == 6
+
+
+async def test_frames_are_read_again_after_a_cancel_or_a_failure(made, tmp_path):
+    frames, path = LocalFrames(1), tmp_path / "clip.mp4"
+    video = Video(path, frames=2)
+    try:
+        path.write_bytes(b"not yet a video")
+        with pytest.raises(RequestError):
+            await frames.read(video)
+        shutil.copy(made / "data/demo-1.mp4", path)
+        alone = asyncio.create_task(frames.read(video))
+        await asyncio.sleep(0)
+        alone.cancel()
+        await asyncio.wait([alone])
+        leaving, staying = (asyncio.create_task(frames.read(video)) for _ in range(2))
+        await asyncio.sleep(0)
+        leaving.cancel()
+        assert len((await staying).images) == 2
+        assert alone.cancelled()
+    finally:
+        await frames.close()

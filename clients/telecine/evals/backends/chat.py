@@ -13,6 +13,7 @@ from openai.types.chat.chat_completion import Choice
 from pydantic import TypeAdapter
 
 from telecine.errors import RequestError
+from telecine.evals.backends.breaker import FilteredError
 from telecine.evals.images import data_url
 from telecine.types import QUERY_DEFAULTS, Answer, MediaReceipt, Query, Receipt
 
@@ -81,6 +82,11 @@ def _decode_answer(
     stage_seconds: dict[str, float],
 ) -> Answer:
     choice = completion.choices[0]
+    reason = _string(choice.finish_reason)
+    if reason.startswith("content_filter"):  # Gemini adds the cause, after a colon.
+        raise FilteredError("the endpoint's content filter withheld the answer")
+    if reason == "error":
+        raise RequestError("UNKNOWN", "the endpoint failed part-way through the answer")
     text = thinking = ""
     if choice.message:
         text = _string(choice.message.content or choice.message.refusal)
@@ -98,7 +104,7 @@ def _decode_answer(
             cached_tokens = _integer(usage.prompt_tokens_details.cached_tokens)
     return Answer(
         text=text,
-        finish_reason="length" if choice.finish_reason == "length" and not choices else "stop",
+        finish_reason="length" if reason == "length" and not choices else "stop",
         choice_probabilities=probabilities,
         receipt=Receipt(
             prompt_tokens=prompt_tokens,
@@ -116,7 +122,8 @@ def _decode_answer(
 def _choice_probabilities(choice: Choice, choices: Sequence[str]) -> dict[str, float]:
     tokens = choice.logprobs.content if choice.logprobs else None
     if not (tokens and tokens[0].top_logprobs):
-        raise RequestError("UNIMPLEMENTED", "the endpoint gives no log-probabilities for --choices")
+        problem = "the endpoint gives no log-probabilities: leave out --choices"
+        raise RequestError("UNIMPLEMENTED", problem)
     weights = dict.fromkeys(choices, 0.0)
     for candidate in tokens[0].top_logprobs:
         text = candidate.token.removeprefix(" ")

@@ -1,16 +1,19 @@
 """Keeps all the requests to one endpoint within its rate limit."""
 
 import asyncio
+import logging
 import time
-from contextlib import suppress
 
 import httpx2
 
-_MAX_PAUSE_SECONDS = 120
+log = logging.getLogger(__name__)
+
+MAX_PAUSE_SECONDS = 120  # The openai library does not retry after a longer one.
+_NOTABLE_PAUSE_SECONDS = 10
 
 
 class RateLimiter:
-    """Spaces out requests. Its methods are an HTTP client's hooks, so it covers retries too."""
+    """Spaces out requests. `on_request` is an HTTP client's hook, so it covers retries too."""
 
     def __init__(self, requests_per_minute: float | None) -> None:
         self._interval = 60 / requests_per_minute if requests_per_minute else 0.0
@@ -23,9 +26,9 @@ class RateLimiter:
                 await asyncio.sleep(wait)
             self._not_before = time.monotonic() + self._interval
 
-    async def on_response(self, response: httpx2.Response) -> None:
-        """Makes every request wait for the Retry-After that one was given."""
-        if response.status_code == 429:
-            with suppress(ValueError):
-                pause = min(float(response.headers.get("retry-after", 1)), _MAX_PAUSE_SECONDS)
-                self._not_before = max(self._not_before, time.monotonic() + pause)
+    def pause(self, seconds: float) -> None:
+        """Makes every request wait for as long as one was told to."""
+        until = time.monotonic() + seconds
+        if until - max(self._not_before, time.monotonic()) >= _NOTABLE_PAUSE_SECONDS:
+            log.warning("waiting %.0f s for the endpoint's rate limit", seconds)
+        self._not_before = max(self._not_before, until)
