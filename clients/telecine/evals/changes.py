@@ -50,8 +50,12 @@ class Changes:
                 adopted[item.id] = now
             if changed:
                 stale.append((group, item, changed))
-        for group, item, changed in stale:
-            discard_preview(folder, group.id)
+        # A preview is known to be of the right file only while an answer about that file stands.
+        current = {group.id for group, item in self._items if folder.answer(item.id)}
+        current -= {group.id for group, _, _ in stale}
+        for group_id in {record.group for record in folder.history} - current:
+            discard_preview(folder, group_id)
+        for _, item, changed in stale:
             folder.withdraw(item.id, changed)
         if adopted:
             folder.adopt_inputs(adopted)

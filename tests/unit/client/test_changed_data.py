@@ -177,6 +177,17 @@ def test_an_edited_table_costs_only_its_new_questions(evaluate, own, run, tmp_pa
     assert load(run)["settings"] == load(fresh)["settings"]
 
 
+def test_a_replaced_video_with_all_new_questions_gets_a_new_preview(evaluate, own, run, tmp_path):
+    rows = "id,video,question,A,B,answer\n1,a.mp4,Red?,Yes,No,A\n{},b.mp4,Red?,Yes,No,A\n"
+    (own / "q.csv").write_text(rows.format(2))
+    evaluate()
+    (own / "q.csv").write_text(rows.format(3))
+    clip(own / "b.mp4", 20, seed=7)
+    evaluate()
+    evaluate(out=tmp_path / "fresh")
+    assert previews(run) == previews(tmp_path / "fresh")
+
+
 def test_other_questions_are_refused(evaluate, own, run):
     evaluate()
     before = results(run)
