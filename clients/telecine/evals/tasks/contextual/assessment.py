@@ -44,7 +44,7 @@ class Assessment:
             self._ratings = read_ratings(self.ratings, model, {item.image_url for item in items})
         if self.judge:
             self._connection = await exit_stack.enter_async_context(connect(self.judge.target))
-            await self._connection.check_plain_answers("--judge")
+            await self._connection.check_judge(self.judge.max_tokens)
 
     async def apply(self, folder: RunFolder) -> None:
         items, model = saved_items(folder), model_name(folder)
