@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import PIL.Image
 
@@ -30,10 +30,16 @@ def _new_images(folder: Path) -> Iterator[Image]:
         yield Image(path)
 
 
-async def _seconds(client: AsyncClient, media: Image | Video) -> float:
+class _Timing(NamedTuple):
+    seconds: float
+    stages: dict[str, float]
+
+
+async def _time(client: AsyncClient, media: Image | Video) -> _Timing:
     started = time.perf_counter()
-    await client.ask(media, "What is shown?", max_tokens=1)
-    return time.perf_counter() - started
+    answer = await client.ask(media, "What is shown?", max_tokens=1)
+    stages = {stage: round(seconds, 2) for stage, seconds in answer.receipt.stage_seconds.items()}
+    return _Timing(time.perf_counter() - started, stages)
 
 
 async def measure(address: str, folder: Path, frames: int, repeats: int) -> dict[str, Any]:
@@ -43,24 +49,26 @@ async def measure(address: str, folder: Path, frames: int, repeats: int) -> dict
     videos = (Video(path, frames, start=float(second)) for second in count())
     async with AsyncClient(address) as busy, AsyncClient(address) as other:
 
-        def start_videos() -> "list[asyncio.Task[float]]":
-            return [asyncio.create_task(_seconds(busy, next(videos))) for _ in range(_VIDEOS)]
+        def start_videos() -> "list[asyncio.Task[_Timing]]":
+            return [asyncio.create_task(_time(busy, next(videos))) for _ in range(_VIDEOS)]
 
-        await _seconds(busy, Video(path, 2))
-        alone = [await _seconds(other, next(images)) for _ in range(repeats + 1)][1:]
-        arrivals = await asyncio.gather(*start_videos())
+        await _time(busy, Video(path, 2))
+        alone = [(await _time(other, next(images))).seconds for _ in range(repeats + 1)][1:]
+        arrivals = [each.seconds for each in await asyncio.gather(*start_videos())]
 
-        running, beside = start_videos(), list[float]()
+        running, beside = start_videos(), list[_Timing]()
         while len(beside) < repeats and not all(video.done() for video in running):
             await asyncio.sleep(max(arrivals) / (2 * repeats + 2))
-            beside.append(await _seconds(other, next(images)))
+            beside.append(await _time(other, next(images)))
         for video in running:
             video.cancel()
         await asyncio.wait(running)
+    worst = max(beside, key=lambda each: each.seconds)
     return {
         "image_alone_seconds": [round(seconds, 2) for seconds in alone],
-        "image_beside_videos_seconds": [round(seconds, 2) for seconds in beside],
-        "worst_slowdown": round(max(beside) / statistics.median(alone), 1),
+        "image_beside_videos_seconds": [round(each.seconds, 2) for each in beside],
+        "worst_slowdown": round(worst.seconds / statistics.median(alone), 1),
+        "worst_stage_seconds": worst.stages,
         "target_slowdown": _TARGET_SLOWDOWN,
         "video_answers_at_seconds": [round(seconds, 1) for seconds in arrivals],
         # Four videos in perfect order give 0.625, and interleaved 1.
