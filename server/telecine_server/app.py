@@ -15,6 +15,7 @@ from telecine_server.api.listeners import Address, GrpcListener, serve_metrics
 from telecine_server.config import ServerConfig
 from telecine_server.errors import Unavailable
 from telecine_server.logs import log_to_stderr, set_log_level
+from telecine_server.storage.descriptors import raise_open_file_limit
 
 if TYPE_CHECKING:
     from telecine_server.core import ServerInfo
@@ -53,6 +54,7 @@ def serve(config: ServerConfig, announce: Announce = _print_ready) -> None:
 
 
 def prepare_process(config: ServerConfig) -> None:
+    raise_open_file_limit()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", DO_NOT_TRACK="1")
     # Idle OpenMP threads would spin on the cores that the decoders and the engine need.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

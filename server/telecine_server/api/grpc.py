@@ -76,7 +76,7 @@ class InferenceService(rpc.InferenceServiceServicer):
             self._scheduler.reserve_preview_slot(),
         ):
             indices, max_side = request.frame_indices, request.max_side
-            images = await thumbnails(self._reader, file.path, indices, max_side)
+            images = await file.if_unchanged(thumbnails(self._reader, file.path, indices, max_side))
             return pb.PreviewFramesResponse(pictures=images)
 
     async def Transcribe(

@@ -137,8 +137,8 @@ class Video(_message.Message):
     SNAP_TO_KEYFRAMES_FIELD_NUMBER: _builtins.int
     SQUARE_PIXELS_FIELD_NUMBER: _builtins.int
     frame_count: _builtins.int
-    """This many frames spread evenly from first to last, or all if there are fewer.
-    With fps it is a cap, and applies only where the rate would give more.
+    """This many frames spread evenly by number from first to last, or all if there are fewer.
+    With fps it is a cap, spread evenly in time, and applies only where the rate would give more.
     """
     fps: _builtins.float
     """The frames showing at this rate, from the first on."""
@@ -1048,7 +1048,7 @@ Global___TranscribeRequest: _TypeAlias = TranscribeRequest  # noqa: Y015
 
 @_typing.final
 class TranscribeResponse(_message.Message):
-    """What a speech model heard. A video with no sound has no segments."""
+    """What a speech model heard. A video with no speech has no segments."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1058,7 +1058,7 @@ class TranscribeResponse(_message.Message):
     model: _builtins.str
     """The speech model's name."""
     model_digest: _builtins.str
-    """A hash of its weights and configuration."""
+    """A hash of its weights, its configuration and the way that it is run."""
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___SpeechSegment]: ...
     def __init__(
