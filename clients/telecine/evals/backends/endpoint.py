@@ -186,7 +186,7 @@ class Endpoint:
         is_unclear = is_cut_off and text.strip() and not (thinking or answer.thinking)
         if is_unclear and await self._starts_in_thinking(query.thinking):
             thinking, text = text, ""
-        # Once others have had room to think, a hard question's is an answer that was cut off.
+        # With --thinking, once a question has had room, a harder one is only cut off.
         if is_cut_off and not text.strip() and not (query.thinking and self._breaker.answers):
             problem = f"{self._info.model} spent all {query.max_tokens} tokens on thinking"
             advice = remedy(Fault.THINKING, prefix, query)
@@ -302,9 +302,8 @@ class Endpoint:
             # A proxy may hang up on a body that is over its limit, before its 413 can be read.
             size = int(error.request.headers.get("content-length", 0))
             if size > _LARGE_BYTES and not self._breaker.answers:
-                cause += (
-                    f" (at {size / 1e6:.0f} MB, perhaps {remedy(Fault.TOO_LARGE, prefix, query)})"
-                )
+                advice = remedy(Fault.TOO_LARGE, prefix, query)
+                cause += f" (at {size / 1e6:.0f} MB, perhaps {advice})"
             raise RequestError("UNAVAILABLE", f"{self.address} is unavailable: {cause}") from None
         except ValueError as error:
             raise RequestError("UNKNOWN", f"the endpoint's reply is not JSON: {error}") from None

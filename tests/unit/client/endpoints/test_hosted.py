@@ -211,6 +211,20 @@ def test_a_judge_is_adapted_to_and_the_report_says_so(contextual, run):
     assert set(settings["endpoint_refused"]) == {"max_tokens", "temperature"}
 
 
+@pytest.mark.parametrize(
+    ("respond", "remedy"),
+    [
+        (lambda body: BAD_GEMINI_KEY, "--judge-key-env"),
+        (lambda body: openai_error(404, "No such model"), "--judge-model"),
+        (reasoning_model(thinking_tokens=600), "raise --judge-max-tokens"),
+    ],
+)
+def test_a_judge_that_cannot_answer_stops_the_run_before_it_starts(contextual, respond, remedy):
+    with hosted(lambda body: completion("A ball.")) as model, hosted(respond) as judge:
+        assert_refused(contextual(model, "--judge", judge.url, ok=False), remedy)
+    assert not model.bodies
+
+
 def test_a_judge_that_thinks_too_long_only_about_real_answers_stops_too(contextual, run):
     def respond(body):
         is_starved = "<candidate>" in prompt_of(body) and body["max_tokens"] < 1000
