@@ -193,3 +193,13 @@ async def test_frames_are_read_again_after_a_cancel_or_a_failure(made, tmp_path)
         assert alone.cancelled()
     finally:
         await frames.close()
+
+
+def test_a_rerun_for_replaced_videos_stops_early_too(cli, data, run):
+    with hosted(lambda body: completion("A")) as served:
+        command = "eval", "video-mme", data, "--out", run, "--server", served.url, "--frames", 1
+        cli(*command)
+        for path in (data / "data").iterdir():
+            path.write_bytes(path.read_bytes() + b"\0\0\0\x08free")
+        served.respond = lambda body: openai_error(400, "Not available in your region")
+        assert "one question after another" in cli(*command, ok=False).stderr

@@ -148,7 +148,7 @@ class Endpoint:
         records = folder.latest.values()
         self._breaker = CircuitBreaker(
             has_old_answers=any(record.answer for record in records),
-            old_failures={record.group for record in records if record.error},
+            old_failures={each.group for each in records if each.error and not each.changed},
         )
         self._folder = folder
         self._refused.update(folder.settings.get("endpoint_refused", ()))

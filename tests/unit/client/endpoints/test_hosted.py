@@ -74,8 +74,9 @@ def test_a_resumed_run_goes_on_without_the_fields_that_were_refused(ask, run):
     no_key = openai_error(401, "Incorrect API key provided")
     with hosted(lambda body: model(body) if next(turns) < 3 else no_key) as served:
         ask(served, ok=False)
-        served.bodies.clear()
-        served.respond = lambda body: completion("A")
+    assert answered(run) == 1
+    # Another stand-in, since requests of the stopped run may still be reaching the first.
+    with hosted(lambda body: completion("A")) as served:
         ask(served)
     assert len(served.bodies) == QUESTIONS - 1
     assert not any("temperature" in body for body in served.bodies)
