@@ -1,132 +1,127 @@
-"""A long mixed load on a tiny model, with a tenth of the requests bad or cancelled.
+"""A long mixed load on a tiny model, with a hard limit of 1,024 open files on both sides.
 
-It reports good requests that failed or changed their answers, and memory and descriptors over time.
+A tenth of the requests are bad or cancelled. Beside them run prompts of 1,000 images, and uploads
+that never finish. It fails if a good request fails or changes its answer, if a stored file is lost,
+or if the idle server's descriptors, processes or memory still grow in the second half.
 """
 
 import argparse
 import asyncio
 import json
 import random
+import resource
+import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
-from typing import Any
 
 import psutil
 
-from telecine import AsyncClient, Image, MediaId, Message, Query, RequestError, Video
-from tests.support.media import ball, clip
-from tests.support.servers import serving
+from benchmarks.soak_load import Load
+from telecine import AsyncClient
+from telecine_server.cache.entry_file import DamagedEntry, read_entry
+from telecine_server.storage.media_file import hash_file
+from tests.support.servers import Server, eventually, serving
 from tests.support.tiny_families import write_family
 
 _CLIENTS = 8
-_SAME_PROBABILITY = 0.05  # bfloat16 sums differ with the batch.
+_ALBUM_STREAMS = 3
+_SETTLE_SECONDS = 3  # For connections to close, and for cancelled work's last writes.
+# Over the first half's peak, by when the caches have filled and the largest batches have run.
+_ALLOWED_GROWTH = {"megabytes": 200, "descriptors": 80, "processes": 0, "client_descriptors": 32}
 # Small enough that every cache and budget fills, and turns over, within the first minutes.
 SMALL_BUDGETS = (
     *("--device-cache-gb", 0.001, "--host-cache-gb", 0.002, "--disk-cache-gb", 0.005),
-    *("--max-model-len", 4096, "--vllm-option", "num_gpu_blocks_override=200"),
+    *("--max-model-len", 8192, "--vllm-option", "num_gpu_blocks_override=200"),
 )
 
 
-class Load:
-    def __init__(self, folder: Path, videos: int) -> None:
-        self._videos = [clip(folder / f"{n}.mp4", 30, seed=900 + n) for n in range(videos)]
-        ball("red", size=(160, 120)).save(folder / "ball.png")
-        self._image, cut = Image(folder / "ball.png"), folder / "cut.mp4"
-        cut.write_bytes(self._videos[0].read_bytes()[:3000])
-        self._bad = [
-            Query([Message([Video(cut), "?"])]),
-            Query([Message([Image(cut), "?"])]),
-            Query([Message([Video(MediaId("0" * 64)), "?"])]),
-            Query([Message("?")], top_p=7),
-            Query([Message([Video(self._videos[0], 5000), "?"])]),
-        ]
-        self._first_answers: dict[str, float] = {}
-        self.outcomes, self.faults = Counter[str](), list[str]()
-
-    def _good(self, dice: random.Random) -> Query:
-        video = Video(dice.choice(self._videos), dice.randint(1, 12))
-        parts = dice.choice([[video], [video], [video, self._image], [self._image], []])
-        written = {"max_tokens": dice.randint(1, 8), "thinking": False}
-        options = dice.choice(
-            [
-                *[{"choices": ["A", "B"]}] * 3,
-                written | {"stop": ["e"]},
-                written | {"temperature": 0.7, "top_k": 20, "top_p": 0.8},
-                written | {"presence_penalty": 1.5, "logprobs": 2},
-            ]
+async def soak(address: str, load: Load, streams: int, seconds: float, seed: int = 0) -> None:
+    """Runs one round, on new connections."""
+    until = time.monotonic() + seconds
+    async with AsyncExitStack() as stack:
+        clients = [await stack.enter_async_context(AsyncClient(address)) for _ in range(_CLIENTS)]
+        work = [load.ask_albums] * _ALBUM_STREAMS + [load.ask_mixed] * streams
+        await asyncio.gather(
+            load.abort_uploads(address, random.Random(seed), until),
+            *(
+                ask(clients[n % _CLIENTS], random.Random(f"{seed} {n}"), until)
+                for n, ask in enumerate(work)
+            ),
         )
-        return Query([Message([*parts, "Why" + "?" * dice.randint(0, 20)])], **options)
 
-    async def stream(self, client: AsyncClient, seed: int, until: float) -> None:
-        dice = random.Random(seed)
-        with client.batch() as in_batch:
-            while time.monotonic() < until:
-                roll, ask = dice.random(), dice.choice([client.generate, in_batch])
-                if roll < 0.05:
-                    with suppress(RequestError):
-                        await ask(dice.choice(self._bad))
-                        self.faults.append("a bad request was answered")
-                    self.outcomes["bad"] += 1
-                    continue
-                query, cancels = self._good(dice), roll < 0.1
-                try:
-                    async with asyncio.timeout(dice.uniform(0, 2) ** 2 if cancels else 600):
-                        answer = await (client.generate if cancels else ask)(query)
-                except (RequestError, TimeoutError) as error:
-                    if cancels and isinstance(error, TimeoutError):
-                        self.outcomes["cancelled"] += 1
-                    else:
-                        self.faults.append(repr(error))
-                    continue
-                self.outcomes["good"] += 1
-                if query.choices:
-                    now = answer.choice_probabilities["A"]
-                    if (
-                        abs(self._first_answers.setdefault(str(query), now) - now)
-                        > _SAME_PROBABILITY
-                    ):
-                        self.faults.append(f"another answer to {query}")
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    return [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
 
 
 def footprint(pid: int) -> dict[str, int]:
     """Of the server with its decoders and engine."""
-    memory = descriptors = 0
-    for process in psutil.Process(pid), *psutil.Process(pid).children(recursive=True):
+    total = Counter[str]()
+    for process in process_tree(pid):
         with suppress(psutil.Error):
-            memory += process.memory_info().rss
-            descriptors += process.num_fds()
-    return {"megabytes": round(memory / 1e6), "descriptors": descriptors}
+            megabytes = round(process.memory_info().rss / 1e6)
+            total.update(megabytes=megabytes, descriptors=process.num_fds(), processes=1)
+    return dict(total)
 
 
-async def soak(address: str, pid: int, load: Load, streams: int, seconds: float) -> list[Any]:
-    clients, until = [AsyncClient(address) for _ in range(_CLIENTS)], time.monotonic() + seconds
-    running = asyncio.gather(
-        *(load.stream(clients[n % _CLIENTS], n, until) for n in range(streams))
-    )
-    footprints = []
-    while not (await asyncio.wait([running], timeout=seconds / 10))[0]:
-        footprints.append(footprint(pid))
-    await running
-    await asyncio.gather(*(client.close() for client in clients))
+def stored_uploads(cache: Path) -> set[Path]:
+    return set(cache.glob("uploads-v1/[!.]*"))
+
+
+def lost_files(cache: Path, earlier_uploads: set[Path]) -> list[str]:
+    """Checks an idle server's folder. Its uploads are far within their budget, so none may go."""
+    uploads = stored_uploads(cache)
+    faults = [f"{path} was removed" for path in earlier_uploads - uploads]
+    faults += [f"{path} is damaged" for path in uploads if hash_file(path) != path.name]
+    faults += [f"{path} was left half-written" for path in cache.glob("*/.*")]
+    for path in cache.glob("tokens-v1/[!.]*"):
+        try:
+            read_entry(path, path.name)
+        except DamagedEntry:
+            faults.append(f"{path} is damaged")
+    return faults
+
+
+def run_rounds(server: Server, load: Load, args: argparse.Namespace) -> list[dict[str, int]]:
+    """Returns the idle server's footprint after each round, and adds any loss to the faults."""
+    pid, footprints = server.process.pid, list[dict[str, int]]()
+    processes = set(process_tree(pid))
+    for number in range(args.rounds):
+        uploads = stored_uploads(server.cache)
+        seconds = args.minutes * 60 / args.rounds
+        asyncio.run(soak(server.address, load, args.streams, seconds, seed=number))
+        eventually(lambda: server.metric("telecine_requests_in_flight") == 0)
+        time.sleep(_SETTLE_SECONDS)
+        load.faults += lost_files(server.cache, uploads)
+        load.faults += [f"process {each.pid} ended" for each in processes if not each.is_running()]
+        processes = set(process_tree(pid))
+        footprints.append(footprint(pid) | {"client_descriptors": psutil.Process().num_fds()})
+        print(f"round {number + 1}: {footprints[-1]}, {len(load.faults)} faults", file=sys.stderr)
+    first_half, last = footprints[: (len(footprints) + 1) // 2], footprints[-1]
+    for name, allowed in _ALLOWED_GROWTH.items():
+        peak = max(each[name] for each in first_half)
+        if last[name] > peak + allowed:
+            load.faults.append(f"{name} grew from {peak} to {last[name]}")
     return footprints
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=20)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--streams", type=int, default=64)
+    parser.add_argument("--images", type=int, default=1000, help="in each many-image prompt")
+    parser.add_argument("--open-files", type=int, default=1024)
     args = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, (args.open_files, args.open_files))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        model, load = write_family("qwen3_5", folder / "model"), Load(folder, 40)
+        model, load = write_family("qwen3_5", folder / "model"), Load(folder, 40, args.images)
         with serving(model, "vllm", folder, *SMALL_BUDGETS) as server:
-            running = soak(
-                server.address, server.process.pid, load, args.streams, args.minutes * 60
-            )
-            footprints = asyncio.run(running)
+            footprints = run_rounds(server, load, args)
     print(json.dumps({**load.outcomes, "faults": load.faults[:20], "footprints": footprints}))
     raise SystemExit(bool(load.faults))
 

@@ -2,18 +2,21 @@
 
 import asyncio
 
+import psutil
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.soak import Load, footprint, soak
+from benchmarks.soak import footprint, lost_files, soak, stored_uploads
+from benchmarks.soak_load import Load, album
 from telecine import Image, Message, Query, Video
 from telecine_server.encode.batcher import TowerBatcher
 from telecine_server.errors import OverLimit
 from telecine_server.models.config import ModelOptions
 from telecine_server.models.registry import load_adapter
 from telecine_server.timing import Stopwatch
+from tests.support.disk_faults import open_file_limit
 from tests.support.media import ball, clip
 from tests.support.servers import eventually
 
@@ -68,14 +71,23 @@ def test_odd_requests_are_answered_or_refused(request, media, name):
 
 
 def test_a_short_mixed_load(hybrid_server, tmp_path):
-    load, pid = Load(tmp_path, 3), hybrid_server.process.pid
-    before = footprint(pid)
-    asyncio.run(soak(hybrid_server.address, pid, load, streams=64, seconds=10))
+    load, pid = Load(tmp_path, 3, album_images=8), hybrid_server.process.pid
+    before, uploads = footprint(pid), stored_uploads(hybrid_server.cache)
+    asyncio.run(soak(hybrid_server.address, load, streams=64, seconds=10))
     assert load.faults == []
     assert load.outcomes["good"] > 50
     eventually(lambda: hybrid_server.metric("telecine_requests_in_flight") == 0)
     # Each of the last 64 videos keeps one for its shared tokens.
     eventually(lambda: footprint(pid)["descriptors"] <= before["descriptors"] + 64 + 16)
+    eventually(lambda: not lost_files(hybrid_server.cache, uploads))
+
+
+def test_prompts_with_more_images_than_descriptors_are_answered(hybrid_server, tmp_path):
+    queries, pid = [album(tmp_path, number, 200) for number in range(2)], hybrid_server.process.pid
+    with open_file_limit(psutil.Process(pid).num_fds() + 150, pid):
+        results = list(hybrid_server.client.evaluate(queries))
+    assert [result.error for result in results] == [None, None]
+    assert [len(result.answer.receipt.media) for result in results] == [200, 200]
 
 
 async def test_running_out_of_gpu_memory_in_the_tower_fails_that_request_alone(checkpoint):
