@@ -77,8 +77,14 @@ def test_a_short_mixed_load(hybrid_server, tmp_path):
     assert load.faults == []
     assert load.outcomes["good"] > 50
     eventually(lambda: hybrid_server.metric("telecine_requests_in_flight") == 0)
-    # Each of the last 64 videos keeps one for its shared tokens.
-    eventually(lambda: footprint(pid)["descriptors"] <= before["descriptors"] + 64 + 16)
+
+    def descriptors_are_back():
+        now = footprint(pid)
+        # Each of the last 64 files keeps one for its shared tokens. Decoders start as needed.
+        allowed = 64 + 16 + 16 * (now["processes"] - before["processes"])
+        return now["descriptors"] <= before["descriptors"] + allowed
+
+    eventually(descriptors_are_back)
     eventually(lambda: not lost_files(hybrid_server.cache, uploads))
 
 
