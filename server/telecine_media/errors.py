@@ -30,8 +30,10 @@ def shortage_behind(error: BaseException) -> OutOfResources | None:
     """Returns the error to report instead, if a shortage on the host caused this one."""
     number = errno.ENOMEM if isinstance(error, MemoryError) else getattr(error, "errno", None)
     if number in _SHORTAGES:
-        return OutOfResources(f"the file cannot be read now ({os.strerror(number)}): try again")
-    return shortage_behind(error.__cause__) if error.__cause__ else None
+        remedy = "try again, or raise its ulimit -n" if number == errno.EMFILE else "try again"
+        return OutOfResources(f"the host is short of resources ({os.strerror(number)}): {remedy}")
+    cause = error.exceptions[0] if isinstance(error, BaseExceptionGroup) else error.__cause__
+    return shortage_behind(cause) if cause else None
 
 
 def first_line(error: BaseException) -> str:

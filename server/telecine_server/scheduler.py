@@ -15,8 +15,6 @@ from telecine_server.config import SchedulerConfig
 from telecine_server.errors import OverLimit
 from telecine_server.timing import Stopwatch
 
-__all__ = ["CALLER", "Demand", "Gate", "Reservation", "Scheduler"]
-
 _SPARE_SHARE = 1 / 8  # Of the running slots and of the host memory, on top of their limits.
 
 Reservation: TypeAlias = AbstractAsyncContextManager[None]

@@ -1,13 +1,13 @@
 """The gRPC InferenceService. Each method converts its messages, and hands over the work."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import asdict
-from typing import cast
 
 from telecine_media.export import thumbnails
+from telecine_media.turns import CALLER
 from telecine_proto import pb, rpc
+from telecine_server.api.evaluation_stream import EvaluationStream
 from telecine_server.api.protobuf import (
     decode_request,
     decode_source,
@@ -16,10 +16,9 @@ from telecine_server.api.protobuf import (
     encode_result,
     encode_server_info,
 )
-from telecine_server.api.status import Context, Failure, call, send, tracked
+from telecine_server.api.status import Context, call, send
 from telecine_server.assembly import Components
 from telecine_server.core import Delta, UploadChunk
-from telecine_server.scheduler import CALLER
 
 
 class InferenceService(rpc.InferenceServiceServicer):
@@ -106,39 +105,5 @@ class InferenceService(rpc.InferenceServiceServicer):
         self, request_iterator: AsyncIterator[pb.EvaluateRequest], context: Context
     ) -> None:
         CALLER.set(context.peer())
-        # A request keeps its slot until its result is written, which bounds a slow reader's cost.
-        slots, writing = self._scheduler.stream_slots(), asyncio.Lock()
-        # Those that may be cancelled, with their ids. Cancelling a write would end the stream.
-        unanswered: dict[asyncio.Task[None], str] = {}
-
-        async def respond(request: pb.EvaluateRequest) -> None:
-            response = await self._evaluate_one(request)
-            del unanswered[cast("asyncio.Task[None]", asyncio.current_task())]
-            async with writing:
-                await send(context, response)
-
-        def release(task: asyncio.Task[None]) -> None:
-            unanswered.pop(task, None)
-            slots.release()
-
-        async with asyncio.TaskGroup() as responders:
-            async for request in request_iterator:
-                if request.cancel:
-                    for task, request_id in unanswered.items():
-                        if request_id == request.id and not task.cancelling():
-                            task.cancel()
-                    continue
-                await slots.acquire()
-                task = responders.create_task(respond(request))
-                unanswered[task] = request.id
-                task.add_done_callback(release)
-
-    async def _evaluate_one(self, request: pb.EvaluateRequest) -> pb.EvaluateResponse:
-        try:
-            with tracked("Evaluate"):
-                result = await self._pipeline.generate(decode_request(request.query))
-                return pb.EvaluateResponse(id=request.id, answer=encode_result(result))
-        except Failure as failed:
-            code, _ = failed.status.value
-            failure = pb.Failure(code=code, message=failed.cause, request_id=failed.request_id)
-            return pb.EvaluateResponse(id=request.id, failure=failure)
+        stream = EvaluationStream(self._pipeline, self._scheduler.stream_slots(), context)
+        await stream.serve(request_iterator)

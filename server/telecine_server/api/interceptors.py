@@ -81,7 +81,12 @@ class SameUserInterceptor(grpc.aio.ServerInterceptor):
 
     async def _check(self, context: Context) -> None:
         client = _peer_endpoint(context.peer())
-        if not any(socket_owner(client, server) in self._users for server in self._listening):
+        try:
+            allowed = any(socket_owner(client, each) in self._users for each in self._listening)
+        except OSError:  # Asking takes a descriptor, and the server may have none left.
+            async with call("refused", context):
+                raise
+        if not allowed:
             await _refuse(
                 context,
                 "the server has no token, so it serves only the user who started it: "

@@ -10,11 +10,12 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
+from telecine_media.errors import shortage_behind
+from telecine_media.turns import CALLER
 from telecine_proto import REQUEST_ID_TRAILER
 from telecine_server import errors, metrics
 from telecine_server.api.failure_log import log_failure
 from telecine_server.errors import UserFacingError
-from telecine_server.scheduler import CALLER
 
 log = logging.getLogger(__name__)
 
@@ -57,11 +58,12 @@ def tracked(method: str) -> Iterator[None]:
     except (asyncio.CancelledError, GeneratorExit):
         status = StatusCode.CANCELLED
         raise
-    except Exception as error:
+    except Exception as raised:
+        error = shortage_behind(raised) or raised
         status = _status_code(error)
         request_id = log_failure(method, status.name, error)
         cause = str(error) if isinstance(error, UserFacingError) else _UNEXPECTED
-        raise Failure(status, cause, request_id) from error
+        raise Failure(status, cause, request_id) from raised
     finally:
         metrics.REQUESTS.labels(method, status.name).inc()
         seconds = time.monotonic() - started

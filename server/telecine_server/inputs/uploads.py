@@ -10,12 +10,12 @@ from typing import BinaryIO
 
 from blake3 import blake3
 
+from telecine_media.errors import shortage_behind
 from telecine_server import metrics
 from telecine_server.config import UPLOAD_STALL_TIMEOUT_S
 from telecine_server.core import UploadChunk
 from telecine_server.errors import InvalidRequest, OverLimit, TimedOut, UserFacingError
 from telecine_server.single_flight import Memo
-from telecine_server.storage.descriptors import is_out_of_descriptors
 from telecine_server.storage.folder import Folder
 from telecine_server.storage.media_file import MediaFile, hash_file
 
@@ -60,7 +60,7 @@ class Uploads:
         except FileNotFoundError:
             pass  # Another server has just evicted it.
         except OSError as error:
-            if is_out_of_descriptors(error):
+            if shortage_behind(error):
                 raise
             log.warning("the upload %s cannot be read: %s", media_id, error.strerror)
         return None

@@ -1,11 +1,7 @@
-"""This process's limit on open files, and the errors that come of reaching it."""
+"""This process's limit on open files."""
 
-import errno
 import resource
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-
-from telecine_server.errors import Unavailable
+from contextlib import suppress
 
 
 def open_file_limit() -> int:
@@ -17,26 +13,3 @@ def raise_open_file_limit() -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def is_out_of_descriptors(error: BaseException | None) -> bool:
-    """Whether the error, or one that caused it, says that no more files can be opened."""
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(is_out_of_descriptors, error.exceptions))
-    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-        return True
-    return error is not None and is_out_of_descriptors(error.__cause__)
-
-
-@contextmanager
-def descriptor_errors() -> Iterator[None]:
-    """Replaces any error that a lack of descriptors caused with one that a client may retry."""
-    try:
-        yield
-    except Exception as error:
-        if not is_out_of_descriptors(error):
-            raise
-        raise Unavailable(
-            f"the server has too many open files (its limit is {open_file_limit()}): "
-            "try again, or raise its ulimit -n"
-        ) from error

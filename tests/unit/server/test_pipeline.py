@@ -9,12 +9,12 @@ import pytest
 import torch
 
 from telecine_media.frame_sampling import FrameSampling
+from telecine_media.turns import CALLER
 from telecine_server import assembly
 from telecine_server.core import Delta, ImagePart, MediaPath, Message, Request, VideoPart
 from telecine_server.encode.base import Encoder, EncoderOutput
 from telecine_server.encode.provider import EmbeddingProvider
 from telecine_server.errors import InvalidRequest, OverLimit
-from telecine_server.scheduler import CALLER
 from tests.support.media import ball, clip
 from tests.support.scripted import (
     CONTEXT,

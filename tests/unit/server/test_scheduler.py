@@ -4,7 +4,8 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from telecine_server.scheduler import CALLER, Demand, Gate
+from telecine_media.turns import CALLER
+from telecine_server.scheduler import Demand, Gate
 
 SIZES = {"a": 3, "b": 4, "c": 6, "huge": 20}
 CAPACITY = 10

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from telecine import AsyncClient, Image, RequestError, Video
+from telecine import AsyncClient, Image, RequestError, ServerPath, Video
+from telecine_server.api.status import Failure, tracked
 from telecine_server.cache.tiers import DiskTier
 from telecine_server.core import UploadChunk
-from telecine_server.errors import InvalidRequest, OverLimit, Unavailable
+from telecine_server.errors import InvalidRequest, OverLimit
 from telecine_server.inputs.uploads import Uploads
-from telecine_server.storage.descriptors import descriptor_errors
 from telecine_server.storage.folder import Folder
 from tests.support.disk_faults import no_free_descriptors, small_disk
 from tests.support.media import ball, clip
@@ -75,7 +75,7 @@ async def test_only_a_wrong_hash_removes_an_upload(tmp_path):
     uploads = Uploads(Folder(tmp_path, 100))
     with failing_reads():
         assert await uploads.find(media_id) is None
-    with no_free_descriptors(), pytest.raises(Unavailable, match="ulimit"), descriptor_errors():
+    with no_free_descriptors(), pytest.raises(Failure, match="ulimit"), tracked("UploadMedia"):
         await uploads.find(media_id)
     assert (await uploads.find(media_id)).path.read_bytes() == b"good"
     (tmp_path / media_id).write_bytes(b"go")
@@ -85,7 +85,7 @@ async def test_only_a_wrong_hash_removes_an_upload(tmp_path):
 
 async def test_an_upload_with_no_descriptor_may_be_retried(tmp_path):
     uploads = Uploads(Folder(tmp_path, 100))
-    with no_free_descriptors(), pytest.raises(Unavailable, match="ulimit"), descriptor_errors():
+    with no_free_descriptors(), pytest.raises(Failure, match="ulimit"), tracked("UploadMedia"):
         await uploads.receive(chunks(b"good"))
     assert await uploads.find(await uploads.receive(chunks(b"good")))
 
@@ -185,3 +185,14 @@ def test_scratch_files_go_elsewhere_when_the_disk_takes_none(disk, fault):
         path.write_bytes(bytes(10**5))
         assert path.stat().st_size == 10**5
     assert not path.exists()
+
+
+async def test_a_server_out_of_descriptors_says_to_try_again(tmp_path):
+    async with scripted_server(tmp_path) as server, AsyncClient(server.address) as client:
+        ball("red").save(server.root / "red.png")
+        await client.ask("?", max_tokens=1)
+        image = Image(ServerPath("red.png"))
+        with no_free_descriptors(), pytest.raises(RequestError, match="ulimit -n") as raised:
+            await client.ask(image, "?", max_tokens=1)
+        assert raised.value.code == "RESOURCE_EXHAUSTED"
+        assert (await client.ask(image, "?", max_tokens=1)).receipt.media
