@@ -1,5 +1,6 @@
 """Sharing a video's prefill, and fitting it in the context and the KV cache."""
 
+import asyncio
 import itertools
 import re
 from dataclasses import replace
@@ -7,7 +8,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from telecine import Message, Query, RequestError, Video
+from telecine import AsyncClient, Message, Query, RequestError, Video
 from tests.support.media import clip
 from tests.support.servers import eventually
 
@@ -69,6 +70,33 @@ def test_videos_that_do_not_fit_together_take_turns(cramped_server, tmp_path):
     for number, video in enumerate(videos):
         answers = [result.answer for result in results[number::3]]
         assert prefilled(answers) <= allowance(client, video, answers)
+
+
+async def test_another_clients_query_goes_before_queued_prefills(cramped_server):
+    children = psutil.Process(cramped_server.process.pid).children(recursive=True)
+    engine, answered = next(child for child in children if "EngineCor" in child.name()), []
+
+    async def ask(client, text):
+        await client.ask(text, max_tokens=1)
+        answered.append(text)
+
+    def in_engine():
+        page = cramped_server.metrics()
+        return page.total("telecine_requests_in_flight") - page.total("telecine_requests_queued")
+
+    address = cramped_server.address
+    async with AsyncClient(address) as busy, AsyncClient(address) as other:
+        long = [(busy, f"{number} " + "?!" * 130) for number in range(5)]
+        asking = []
+        engine.suspend()
+        try:
+            for client, text in *long, (other, "Short"):
+                asking.append(asyncio.create_task(ask(client, text)))
+                await asyncio.to_thread(eventually, lambda: in_engine() == len(asking))
+        finally:
+            engine.resume()
+        await asyncio.gather(*asking)
+    assert answered.index("Short") <= 2
 
 
 def test_the_engine_maps_a_videos_tokens_and_is_sent_no_copy(cramped_server, tmp_path):

@@ -14,7 +14,11 @@ _CPU_KV_CACHE_BYTES = 2 * 2**30
 
 def default_arguments(memory: MemoryPlan | None) -> dict[str, Any]:
     """Returns the defaults for a GPU with this memory plan, or for a CPU if there is no plan."""
-    defaults: dict[str, Any] = {"enable_prefix_caching": True, "use_tqdm_on_load": False}
+    defaults: dict[str, Any] = {
+        "enable_prefix_caching": True,
+        "scheduling_policy": "priority",
+        "use_tqdm_on_load": False,
+    }
     if not memory:
         defaults["kv_cache_memory_bytes"] = min(_CPU_KV_CACHE_BYTES, usable_memory() // 4)
         # Questions share only whole blocks of a video's prefill, and a CPU's default block is 128.

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import uuid
+from collections import Counter
 from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Iterator, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from vllm.sampling_params import RequestOutputKind
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
+from telecine_media.turns import CALLER
 from telecine_server.config import DEFAULT_MAX_TOKENS, MAX_LOGPROBS, ServerConfig
 from telecine_server.engine.base import Engine, EngineRequest, Step
 from telecine_server.engine.heartbeat import Heartbeat
@@ -81,6 +83,7 @@ class VllmEngine(Engine):
         self._shared_tensors = SharedTensorPool()
         self._primings = SingleFlight[int]()
         self._last_prefix: Hashable = None
+        self._in_engine = Counter[str]()  # Requests, by caller.
         self._aborts: set[asyncio.Task[None]] = set()
 
     async def prepare(self, request: EngineRequest, stopwatch: Stopwatch) -> EngineRequest:
@@ -151,7 +154,13 @@ class VllmEngine(Engine):
         prompt = engine_input(request.token_ids, request.engine_items)
         if request.cache_salt:
             prompt["cache_salt"] = request.cache_salt
-        outputs = self._llm.generate(prompt, params, request_id, lora_request=self._lora)
+        # A caller's only request goes before the prefills that others have queued. Lower is sooner.
+        caller = CALLER.get()
+        priority = int(caller in self._in_engine)
+        outputs = self._llm.generate(
+            prompt, params, request_id, lora_request=self._lora, priority=priority
+        )
+        self._in_engine[caller] += 1
         try:
             async with aclosing(outputs):
                 async for output in outputs:
@@ -163,6 +172,9 @@ class VllmEngine(Engine):
         except VLLMClientError as error:
             raise _refusal(error) from error
         finally:
+            self._in_engine[caller] -= 1
+            if not self._in_engine[caller]:
+                del self._in_engine[caller]
             if not finished:
                 task = asyncio.create_task(self._abort(request_id, request))
                 self._aborts.add(task)
