@@ -38,6 +38,8 @@ SECTIONS = {
     "fused-head": Section("benchmarks.gpu_sampling:fused_head", 300),
     "top-k-top-p": Section("benchmarks.gpu_sampling:top_k_top_p", 300),
     "tower": Section("benchmarks.gpu_kernels:tower", 180),
+    "qwen3-tower": Section("benchmarks.gpu_tower:qwen_tower", 180, ("Qwen3-VL-8B",)),
+    "qwen2.5-tower": Section("benchmarks.gpu_tower:qwen_tower", 180, ("Qwen2.5-VL-7B",)),
     "tower-busy": Section("benchmarks.gpu_pipeline:tower_busy", 300),
     **{
         f"throughput-{name}": Section("benchmarks.gpu_decode:throughput", 300, (name,))

@@ -74,11 +74,11 @@ async def assemble(
     model, memory = load_model(config, device)
     if memory and chosen_engine == "vllm":
         limit_server(memory)
-    device_tier = MemoryTier(
-        "device", device, memory.cache if memory else config.device_cache_bytes
-    )
-    host_tier = MemoryTier("host", torch.device("cpu"), config.host_cache_bytes)
-    cache = VisualCache([device_tier, host_tier, disk_tier])
+    tiers = [MemoryTier("host", torch.device("cpu"), config.host_cache_bytes), disk_tier]
+    if not memory or memory.cache:
+        device_bytes = memory.cache if memory else config.device_cache_bytes
+        tiers.insert(0, MemoryTier("device", device, device_bytes))
+    cache = VisualCache(tiers)
 
     log.info("starting the decoders")
     async with _open_reader(config, model, memory, cores) as reader:
@@ -104,7 +104,10 @@ async def assemble(
             transcripts = Transcripts(
                 config.speech_model, config.cache_dir, reader, scheduler, device, speech_bytes
             )
-            yield Components(info, scheduler, store, reader, pipeline, transcripts, engine)
+            try:
+                yield Components(info, scheduler, store, reader, pipeline, transcripts, engine)
+            finally:
+                await cache.drain()
 
 
 def make_encoders(model: ModelAdapter, memory: MemoryPlan | None) -> dict[Modality, Encoder]:

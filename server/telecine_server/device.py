@@ -3,6 +3,7 @@
 import ctypes
 import os
 import shutil
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -13,6 +14,28 @@ _LEAST_DRIVER = {12: 525, 13: 580}
 
 def choose_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Queues a copy to the device. From memory that is not pinned, it would wait for the GPU."""
+    if device.type == "cuda" and not tensor.is_cuda:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
+def upload_aside(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Copies to the device on a side stream, so that it overlaps the work that is queued there."""
+    if device.type != "cuda":
+        return tensor
+    with torch.cuda.stream(_side_stream(device)):
+        moved = tensor.to(device)
+    moved.record_stream(torch.cuda.current_stream(device))
+    return moved
+
+
+@cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
 
 
 def limit_threads(device: torch.device, cores: int) -> None:

@@ -1,8 +1,8 @@
 """Each family's CUDA branches give the CPU path's answers, and a device mismatch is caught."""
 
-from collections import Counter
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -86,13 +86,33 @@ def test_a_planted_device_mismatch_fails(on_cuda, checkpoint, queries, tmp_path,
 
 @pytest.mark.skipif(ON_GPU, reason="only the stand-in counts copies")
 def test_each_frame_and_token_crosses_once(on_cuda, checkpoint, queries, tmp_path):
-    settings = settings_for(checkpoint("qwen3_vl"), tmp_path)
+    settings = settings_for(checkpoint("qwen3_vl"), tmp_path, engine="vllm")
     _, answers, (cold, warm) = on_cuda(
         cuda_jobs.answers, settings, queries[:2], start_engine=cuda_jobs.VisualSums
     )
-    ours = [event for event in cold if "batcher.py" in event.where]
+    ours = [event for event in cold if event.where.startswith(("encode/batcher", "encode/tower"))]
     uploads = [event for event in ours if event.kind == TO_DEVICE]
     assert [(each.nbytes, each.blocking) for each in uploads] == [(192 * 160 * 3 // 2, False)] * 4
     tokens = answers[0].receipt.media[0].visual_tokens
     assert [each.nbytes for each in ours if each.kind == TO_HOST] == [tokens * 3 * 128 * 2]
-    assert Counter(event.kind for event in warm) == {TO_HOST: 1}  # For the engine.
+    assert not warm
+    assert answers[1].receipt.media[0].visual_cache == "host"
+
+
+@pytest.mark.skipif(ON_GPU, reason="only the stand-in counts copies")
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen2_5_vl"])
+def test_the_towers_thread_never_waits_for_the_gpu(on_cuda, checkpoint, queries, tmp_path, name):
+    settings = settings_for(checkpoint(name), tmp_path, engine="vllm")
+    *_, (cold,) = on_cuda(
+        cuda_jobs.answers, settings, queries[:1], start_engine=cuda_jobs.VisualSums
+    )
+    waits = {event.where.partition(":")[0] for event in cold if event.blocking}
+    # The download has a thread of its own, and a frame size's resize is planned once.
+    assert waits == {"encode/tower_run.py", "encode/device_pixels.py"}
+
+
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "qwen2_5_vl"])
+def test_the_fused_tower_gives_transformers_tokens(on_cuda, checkpoint, name):
+    grids = [(1, 2, 2), (3, 10, 18), (1, 20, 6)]
+    for ours, theirs in on_cuda(cuda_jobs.fused_and_plain_tokens, checkpoint(name), grids):
+        assert np.linalg.norm(ours - theirs) < 1e-3 * np.linalg.norm(theirs)

@@ -12,7 +12,7 @@ from tests.support.in_process import settings_for
 from tests.support.media import clip
 from tests.support.tiny_families import qwen, rope, write_checkpoint
 
-SHARE = 40 * 2**20
+SHARE = 27 * 2**20
 # The published towers' proportions, at a quarter of their width.
 TOWERS = {
     "qwen3_vl": lambda: qwen(
@@ -49,7 +49,7 @@ def test_the_tower_stays_within_its_share(on_cuda, tmp_path, name):
     settings = settings_for(model, tmp_path, image_options=sizes, decoder="pyav")
     for file, side in ("fits.png", 576), ("over.png", 896):
         Picture.new("RGB", (side, side), "red").save(tmp_path / file)
-    # In one chunk, these frames would take nearly twice the share.
+    # In one chunk, these frames would take far more than the share.
     video = Video(clip(tmp_path / "clip.mp4", 16, size=(336, 336)), frames=16)
     parts = video, Image(tmp_path / "fits.png"), Image(tmp_path / "over.png")
     queries = [Query([Message([part, "?"])], max_tokens=1) for part in parts]

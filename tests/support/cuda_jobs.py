@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import math
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -25,7 +26,9 @@ from telecine_server.memory.plan import MemoryPlan, PlanOptions
 from telecine_server.memory.startup import estimate
 from telecine_server.models.adapter import IMAGE_AND_VIDEO
 from telecine_server.models.checkpoint import Checkpoint
-from telecine_server.models.qwen3_vl import Qwen3VLTower
+from telecine_server.models.config import ModelOptions
+from telecine_server.models.qwen3_vl import Qwen3VLTower, plain_forward
+from telecine_server.models.registry import load_adapter
 from tests.support.cuda_stand_in import events, runtime
 from tests.support.in_process import in_process
 
@@ -122,6 +125,18 @@ def answers_on_cpu(settings, queries, **options):
         patch.object(batcher, "runs_kernels", lambda device: True),
     ):
         return answers(replace(settings, decoder="pyav"), queries, **options)[1]
+
+
+def fused_and_plain_tokens(folder, grids):
+    """For each grid of random patches, in float32."""
+    tower = load_adapter(str(folder), torch.device("cuda"), ModelOptions("float32")).tower
+    width, pairs = tower.module.patch_embed.proj.weight[0].numel(), []
+    for grid in grids:
+        patches = torch.randn(math.prod(grid), width).cuda()
+        with torch.no_grad():
+            outputs = tower.run_module(patches, *grid), plain_forward(tower.module, patches, *grid)
+        pairs.append([tokens.cpu().numpy() for tokens in outputs])
+    return pairs
 
 
 def peak_of_tower(settings, queries, share):

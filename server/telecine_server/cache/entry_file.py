@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 from telecine_server.models.checkpoint import digest
+from telecine_server.storage.shared_memory import shared_empty
 
 FORMAT_VERSION = 1
 
@@ -34,15 +35,15 @@ def read_entry(path: Path, key: str) -> torch.Tensor:
         header_bytes = int.from_bytes(file.read(_LENGTH_BYTES), "little")
         if header_bytes > rest:
             raise DamagedEntry("it is cut short")
-        stored_header = file.read(header_bytes)
-        data = torch.empty(rest - header_bytes, dtype=torch.uint8)
-        file.readinto(data.numpy().data)
-    try:
-        header = json.loads(stored_header)
-        tokens = data.view(_DTYPES[header["tokens"]["dtype"]]).view(header["tokens"]["shape"])
-        metadata = header["__metadata__"]
-    except (ValueError, KeyError, TypeError, RuntimeError) as error:
-        raise DamagedEntry("its header does not describe it") from error
+        try:
+            header = json.loads(file.read(header_bytes))
+            dtype, metadata = _DTYPES[header["tokens"]["dtype"]], header["__metadata__"]
+            data = torch.empty(rest - header_bytes, dtype=torch.uint8, device="meta")
+            shape = data.view(dtype).view(header["tokens"]["shape"]).shape
+        except (ValueError, KeyError, TypeError, RuntimeError) as error:
+            raise DamagedEntry("its header does not describe it") from error
+        tokens = shared_empty(shape, dtype)
+        file.readinto(tokens.flatten().view(torch.uint8).numpy().data)
     if metadata != _metadata(key, tokens):
         raise DamagedEntry("its checksum does not match")
     return tokens

@@ -5,9 +5,9 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncIterable, AsyncIterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -18,6 +18,7 @@ from telecine_server import metrics
 from telecine_server.core import MediaKind, MediaLayout, MediaPlan
 from telecine_server.encode.base import EncoderOutput, VisualEncoder
 from telecine_server.encode.host_pixels import HostPixels
+from telecine_server.encode.tower_run import Downloader, MakePixels, TowerRun
 from telecine_server.encode.tower_thread import TowerThread
 from telecine_server.errors import OverLimit
 from telecine_server.models.adapter import VisionTower
@@ -26,15 +27,18 @@ from telecine_server.timing import Stopwatch
 if TYPE_CHECKING:
     from telecine_server.encode.device_pixels import DevicePixels
 
-# Gives one chunk's pixels. It is called on the tower's thread.
-_MakePixels = Callable[[], torch.Tensor]
-
 # Fixed at start-up, so that a video's embeddings do not depend on what else is running. A GPU gets
 # up to 30,000 patches at once. A CPU gains nothing from batches, and small ones cancel quickly.
 _PIXELS_PER_CHUNK = {"cpu": 2 * 512**2, "cuda": 32 * 512**2}
 _TILE = 512, 512
-_MAX_CHUNK_FRAMES = 32
+# Decoded frames are far larger than their pixels, so they are turned into pixels in batches.
+_MAX_BATCH_FRAMES = 32
 _MAX_DECODED_PIXELS = 32 * 1920 * 1080
+
+
+class _Batch(NamedTuple):
+    make_pixels: MakePixels
+    ends_chunk: bool  # Whether the tower then runs, on this batch and those before it.
 
 
 def runs_kernels(device: torch.device) -> bool:
@@ -64,6 +68,7 @@ class TowerBatcher(VisualEncoder):
         shared = TowerThread()
         on_cpu = self._device.type == "cpu"
         self._threads = {"video": shared, "image": TowerThread() if on_cpu else shared}
+        self._downloader = None if on_cpu else Downloader()
         self._pixels = video_pixels(self._device, self._dtype)
         self.pixels_name = self._pixels.name
         self.pixel_code_version = tower.pixel_code_version
@@ -96,11 +101,11 @@ class TowerBatcher(VisualEncoder):
                 self._tower.image_pixels, torch.as_tensor(image), layout
             )
 
-        async def chunks() -> AsyncIterator[_MakePixels]:
-            for batch in pixels.split(self._chunk_size(_TILE)):
-                yield partial(batch.to, self._device, self._dtype)
+        async def batches() -> AsyncIterator[_Batch]:
+            for tiles in pixels.split(self._chunk_size(_TILE)):
+                yield _Batch(partial(tiles.to, self._device, self._dtype), ends_chunk=True)
 
-        return await self._encode(chunks(), layout, stopwatch)
+        return await self._encode(batches(), layout, stopwatch)
 
     async def encode_video(
         self,
@@ -112,81 +117,57 @@ class TowerBatcher(VisualEncoder):
     ) -> torch.Tensor:
         steps = layout.steps
         assert steps
-        max_frames = _MAX_DECODED_PIXELS // (track.height * track.width)
-        chunk_size = self._chunk_size(steps.sizes[-1], max_frames)
+        chunk_size = self._chunk_size(steps.sizes[-1])
+        batch_size = min(_MAX_DECODED_PIXELS // (track.height * track.width), _MAX_BATCH_FRAMES)
 
-        def to_pixels(chunk: list[Frame]) -> torch.Tensor:
-            moved = [torch.as_tensor(frame).to(self._device, non_blocking=True) for frame in chunk]
+        def to_pixels(batch: list[Frame]) -> torch.Tensor:
+            moved = [torch.as_tensor(frame).to(self._device, non_blocking=True) for frame in batch]
             pixels = self._pixels(torch.stack(moved), track, steps)
-            chunk.clear()
+            batch.clear()
             return pixels.to(self._device, self._dtype)
 
-        async def chunks() -> AsyncIterator[_MakePixels]:
-            chunk, remaining = [], count
+        async def batches() -> AsyncIterator[_Batch]:
+            batch, taken = [], 0
             async for frame in frames:
-                chunk.append(frame)
-                remaining -= 1
-                if len(chunk) == chunk_size or not remaining:
-                    yield partial(to_pixels, chunk)
-                    chunk = []
+                batch.append(frame)
+                taken += 1
+                ends_chunk = taken % chunk_size == 0 or taken == count
+                if ends_chunk or len(batch) >= batch_size:
+                    yield _Batch(partial(to_pixels, batch), ends_chunk)
+                    batch = []
 
-        return await self._encode(chunks(), layout, stopwatch)
+        return await self._encode(batches(), layout, stopwatch)
 
     def _output_shape(self, layout: MediaLayout) -> tuple[int, int]:
         return layout.token_counts[layout.kind], self._tower.embedding_width
 
-    def _chunk_size(self, size: tuple[int, int], max_frames: int = _MAX_CHUNK_FRAMES) -> int:
+    def _chunk_size(self, size: tuple[int, int]) -> int:
         """Returns an even number of frames, since some towers take them in pairs."""
         pixels = min(_PIXELS_PER_CHUNK[self._device.type], self._max_pixels)
-        frames = min(int(pixels // (size[0] * size[1])), max_frames, _MAX_CHUNK_FRAMES)
-        return max(frames // 2, 1) * 2
+        return max(int(pixels // (size[0] * size[1])) // 2, 1) * 2
 
     async def _encode(
-        self, chunks: AsyncIterable[_MakePixels], layout: MediaLayout, stopwatch: Stopwatch
+        self, batches: AsyncIterable[_Batch], layout: MediaLayout, stopwatch: Stopwatch
     ) -> torch.Tensor:
-        output, filled = torch.empty(self._output_shape(layout), dtype=self._dtype), 0
-        seconds = {"pixels": 0.0, "encode": 0.0, "wait": 0.0}
-        last_ended = 0.0
-
-        def encode(make_pixels: _MakePixels, queued_at: float) -> None:
-            nonlocal filled, last_ended
-            with torch.inference_mode():
-                started = time.perf_counter()
-                pixels = make_pixels()
-                made = self._time_when_idle()
-                embeddings = self._tower.encode(pixels, layout)
-                output[filled : filled + len(embeddings)] = embeddings
-            filled += len(embeddings)
-            seconds["wait"] += started - max(queued_at, last_ended)
-            last_ended = self._time_when_idle()
-            seconds["pixels"] += made - started
-            seconds["encode"] += last_ended - made
-
+        run = TowerRun(self._tower, layout, self._output_shape(layout), self._downloader)
         queued = deque[asyncio.Future[None]]()
         try:
-            async for chunk in chunks:
-                run = partial(encode, chunk, time.perf_counter())
-                queued.append(self._threads[layout.kind].submit(run))
-                # One chunk waits behind the one that runs, or a later file would take its turn.
+            async for batch in batches:
+                add = partial(run.add, *batch, time.perf_counter())
+                queued.append(self._threads[layout.kind].submit(add))
+                # One batch waits behind the one that runs, or a later file would take its turn.
                 if len(queued) > 1:
                     await queued.popleft()
             while queued:
                 await queued.popleft()
+            output = await run.result()
         except torch.OutOfMemoryError as error:
             raise OverLimit("the GPU ran out of memory while encoding the frames") from error
         finally:
             for future in queued:
                 if not future.cancel():
                     future.exception()  # asyncio would log an error that no one has read.
-            for stage, amount in seconds.items():
+            for stage, amount in run.stage_seconds().items():
                 stopwatch.add(stage, amount)
-        if filled != len(output):
-            raise RuntimeError(f"planned {len(output)} tokens, made {filled}")
         metrics.ENCODES.inc()
         return output
-
-    def _time_when_idle(self) -> float:
-        """Returns the time, once the device has done what this thread has given it."""
-        if self._device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        return time.perf_counter()

@@ -13,7 +13,7 @@ _WORKSPACES = 384 * _MIB  # cuBLAS's, the kernels' code, and the first CUDA grap
 _GRAPHS_PER_SEQUENCE = 2 * _MIB
 _BYTES_PER_LOGIT = 14  # The head's output, and three float32 copies in vLLM's sampler.
 # A tower's activations peak at about this many 16-bit values for each patch and hidden unit.
-_TOWER_COPIES = 23
+_TOWER_COPIES, _FUSED_TOWER_COPIES = 23, 13
 _TOWER_INPUT = 3 * 3 * 2  # For each pixel: three copies of three 16-bit channels.
 _GENERAL_TOWER = 2 * GIB  # vLLM's own tower's activations, and its encoder cache.
 _LONGEST_CONTEXT = 2**24
@@ -144,4 +144,5 @@ def footprint_of(config: Any, runs_tower: bool, trust_remote_code: bool = False)
 def _tower_per_pixel(vision: Any) -> float:
     side = vision.patch_size if isinstance(vision.patch_size, int) else vision.patch_size[0]
     pixels_per_patch = side**2 * getattr(vision, "temporal_patch_size", 1)
-    return float(2 * _TOWER_COPIES * vision.hidden_size / pixels_per_patch + _TOWER_INPUT)
+    copies = _FUSED_TOWER_COPIES if vision.model_type.startswith("qwen") else _TOWER_COPIES
+    return float(2 * copies * vision.hidden_size / pixels_per_patch + _TOWER_INPUT)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from telecine_media.limits import MAX_DEVICE_BUDGET, MIN_DEVICE_BUDGET, DeviceBudget
-from telecine_server.config import SchedulerConfig, ServerConfig
+from telecine_server.config import SchedulerConfig
 from telecine_server.memory.card import GIB, Card, gib
 from telecine_server.memory.footprint import Batch, Footprint
 
@@ -25,7 +25,7 @@ class PlanOptions:
 
     dtype: str = "auto"
     max_model_len: int | None = None
-    device_cache_bytes: int = ServerConfig.device_cache_bytes
+    device_cache_bytes: int = 0
     decoder: str = "auto"
     vllm_options: Mapping[str, Any] = field(default_factory=dict)
 

@@ -4,11 +4,13 @@ import logging
 import pkgutil
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
+
+from telecine_server.device import upload
 
 log = logging.getLogger(__name__)
 
@@ -22,6 +24,37 @@ _SOURCES = (
 )
 
 Varlen = Callable[..., torch.Tensor]
+
+
+class Windows(NamedTuple):
+    """The runs of a frame's patches that attend only to each other."""
+
+    lengths: list[int]
+    starts: torch.Tensor  # On the device, in int32.
+
+    @classmethod
+    def of(cls, bounds: torch.Tensor, device: torch.device) -> "Windows":
+        return cls(bounds.diff().tolist(), upload(bounds[:-1].int(), device))
+
+
+def attend(
+    name: str, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, windows: Windows | None
+) -> torch.Tensor:
+    """Runs the named attention. Each tensor, and the result, is [frames, patches, heads, size]."""
+    frames, patches, *_ = query.shape
+    inputs = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    if name == SDPA and not windows:
+        return scaled_dot_product_attention(*inputs).transpose(1, 2)
+    if name == SDPA and windows:
+        parts = zip(*(tensor.split(windows.lengths, 2) for tensor in inputs), strict=True)
+        return torch.cat([scaled_dot_product_attention(*part).transpose(1, 2) for part in parts], 1)
+    packing = {}
+    if windows:
+        firsts = torch.arange(frames + 1, dtype=torch.int32, device=query.device) * patches
+        bounds = (firsts[:, None] + windows.starts).flatten()[: frames * len(windows.lengths) + 1]
+        packing = {"cu_seq_lens_q": bounds, "max_length_q": max(windows.lengths)}
+    output: torch.Tensor = AttentionInterface()[name](None, *inputs, **packing)[0]
+    return output
 
 
 def choose_attention(device: torch.device, dtype: torch.dtype, head_size: int) -> str:

@@ -1,6 +1,7 @@
 """Qwen3-VL and Qwen3.5: images keep their shape, frames go in pairs, and positions are 3-D."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -94,13 +95,22 @@ class Qwen3VLTower(VisionTower):
         with no_init_weights():
             module = cls._new_module(vision)
         digest = load_tower(nn.ModuleDict({"visual": module}), config, processor, vision.num_heads)
-        # The convolution's stride is its size, and as a matrix product it is many times faster.
-        conv = module.patch_embed.proj
-        module.patch_embed.forward = lambda rows: linear(rows, conv.weight.flatten(1), conv.bias)
+        patch_embed_as_product(module)
         # Each embedding is followed by its deepstack features, for the model's first layers.
         levels = 1 + len(getattr(vision, "deepstack_visual_indexes", None) or ())
         width = vision.out_hidden_size * levels
-        return cls(config, processor, module, width, {"image": digest, "video": digest})
+        tower = cls(config, processor, module, width, {"image": digest, "video": digest})
+        tower.run_module  # noqa: B018  Checks its kernels now, and not in the first request.
+        return tower
+
+    @cached_property
+    def run_module(self) -> Callable[..., torch.Tensor]:
+        """Takes patches and their grid. Returns the tokens, then any deepstack features."""
+        if self.config.device.type != "cuda":
+            return partial(plain_forward, self.module)
+        from telecine_server.models.qwen_vision import FusedQwenVision  # Needs Triton.
+
+        return FusedQwenVision(self.module)
 
     @staticmethod
     def _new_module(vision_config: Any) -> Any:
@@ -132,9 +142,7 @@ class Qwen3VLTower(VisionTower):
                 videos.merge_size,
                 videos.temporal_patch_size,
             )
-        output = self.module(pixels[0], torch.tensor([grid], device=self.config.device))
-        deepstack = getattr(output, "deepstack_features", ())
-        return torch.cat([output.pooler_output, *deepstack], dim=1)
+        return self.run_module(pixels[0], *grid)
 
     def position_ids(
         self, length: int, media: Sequence[tuple[MediaLayout, NDArray[np.intp]]]
@@ -159,6 +167,19 @@ class Qwen3VLTower(VisionTower):
         merge = self.processor.video_processor.merge_size
         shape = 1, height // merge, width // merge
         return [np.indices(shape).reshape(3, -1) for _ in range(pairs)]
+
+
+def patch_embed_as_product(module: Any) -> None:
+    """The convolution's stride is its size, and as a matrix product it is many times faster."""
+    conv = module.patch_embed.proj
+    module.patch_embed.forward = lambda rows: linear(rows, conv.weight.flatten(1), conv.bias)
+
+
+def plain_forward(module: Any, patches: torch.Tensor, *grid: int) -> torch.Tensor:
+    """Runs transformers' own forward pass."""
+    output = module(patches, torch.tensor([grid], device=patches.device))
+    deepstack = getattr(output, "deepstack_features", ())
+    return torch.cat([output.pooler_output, *deepstack], dim=1)
 
 
 def _text_positions(start: int, count: int) -> np.ndarray:

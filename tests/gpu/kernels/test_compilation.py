@@ -26,8 +26,8 @@ def test_each_kernel_compiles_once_whatever_the_sizes(capability, dtypes):
     command = [sys.executable, __file__, str(capability), *dtypes.split()]
     sizes = subprocess.check_output(command, env=os.environ | {"TRITON_INTERPRET": "0"}).split()
     # One for choices, two for pixels, the fused head for three row blocks, the statistics of
-    # ready logits, and the reduction.
-    assert len(sizes) == 8 * len(dtypes.split())
+    # ready logits, the reduction, the rotary embedding, and two norms.
+    assert len(sizes) == 11 * len(dtypes.split())
     assert all(int(size) > 1000 for size in sizes)
 
 
@@ -53,7 +53,9 @@ def launch_pixel_kernel(dtype, count, height, width):
 
 
 def launch_every_kernel(dtype):
+    from telecine_kernels.add_norm import add_norm
     from telecine_kernels.choice_head import MAX_TOKENS, choice_head
+    from telecine_kernels.rotary import rotary
     from telecine_kernels.sampling import SamplingTensors, sample_head, sample_logits
 
     head = torch.empty(151936, 1024, dtype=dtype)
@@ -68,6 +70,9 @@ def launch_every_kernel(dtype):
         slots = torch.zeros(count + 1).int()[count % 2 :]
         choice_head(hidden, head, slots, torch.zeros(4, table_width).int(), torch.ones(4).int())
         launch_pixel_kernel(dtype, count, height, width)
+        rotary(torch.zeros(count, height, 3, 16, 72, dtype=dtype), *torch.zeros(2, height, 36))
+        for bias in None, hidden[0]:
+            add_norm(hidden, hidden, hidden[0], bias, 1e-6)
 
 
 def compile_instead_of_launching(capability):

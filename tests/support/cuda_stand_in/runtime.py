@@ -1,6 +1,7 @@
 """Puts the stand-in in place of `torch.cuda`, for the rest of the process's life."""
 
 import threading
+import time
 from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
@@ -23,10 +24,13 @@ class Event:
     """A CUDA event that is always complete, because the stand-in does all work at once."""
 
     def __init__(self, *arguments, **options):
-        pass
+        self._time = None
 
     def record(self, stream=None):
-        pass
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return (end._time - self._time) * 1000
 
     def wait(self, stream=None):
         pass

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -168,3 +169,25 @@ async def test_videos_that_fill_every_gate_hold_up_no_other_caller(tmp_path, mon
         assert len(held) == config.scheduler.max_concurrent_decodes
         go_on.set()
         await fillers
+
+
+async def test_a_gpus_chunk_holds_as_many_small_frames_as_fit(tower, monkeypatch):
+    async def frames():
+        for number in range(768):
+            yield np.full((16, 16, 3), number % 256, np.uint8)
+
+    def encode(pixels, layout):
+        chunks.append(len(pixels))
+        return pixels.flatten(1)[:, :1]
+
+    monkeypatch.setitem(batcher._PIXELS_PER_CHUNK, "cpu", batcher._PIXELS_PER_CHUNK["cuda"])
+    size, chunks, tower.encode = (128, 256), [], encode  # Qwen3-VL's, for 768 frames of 16:9.
+    layout = MediaLayout(
+        "video", "", {"video": 768}, steps=replace(STEPS, sizes=(size,), patch=size)
+    )
+    track = plain_index([0], stored_width=16, stored_height=16).track
+    tokens = await batcher.TowerBatcher(tower).encode_video(
+        frames(), 768, track, layout, Stopwatch()
+    )
+    assert chunks == [256] * 3
+    assert tokens.flatten().tolist() == [*range(256)] * 3

@@ -93,7 +93,7 @@ def test_from_40_gb_the_context_is_near_plain_vllms(model, name, card):
 
 
 def test_a_large_card_gives_every_part_its_full_share(model):
-    plan = plan_memory(card_of("H100"), model("Qwen3-VL-8B"), PlanOptions())
+    plan = plan_memory(card_of("H100"), model("Qwen3-VL-8B"), PlanOptions(device_cache_bytes=10**9))
     assert (plan.max_model_len, plan.batch, plan.cache) == (262144, (8192, 256), 10**9)
     assert plan.decoders
     assert plan.speech

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from telecine_server.device import upload_aside
 from telecine_server.engine.vllm import internals
 from telecine_server.engine.vllm.shared_tokens import HANDLE_FIELD, open_shared
 
@@ -44,7 +45,7 @@ class SharedTokensMixin:
         if multimodal_embeddings:
             # The copy comes first, so that the device does any conversion.
             multimodal_embeddings = [
-                part.to(input_ids.device).to(self._embedding_dtype)
+                upload_aside(part, input_ids.device).to(self._embedding_dtype)
                 for part in multimodal_embeddings
             ]
         return super().embed_input_ids(input_ids, multimodal_embeddings, **options)  # type: ignore[misc]

@@ -1,8 +1,8 @@
 """Visual tokens in shared memory, so that a request carries a few numbers in place of gigabytes.
 
-The memory is a memfd, so it is freed once the server and vLLM's worker have both closed it. A
-tensor has a memfd of its own, which the worker maps, as long as the server has descriptors to
-spare. Further tensors share one memfd, and the worker copies them out of it.
+A large tensor is made in a memfd of its own, which the worker maps. Any other is copied into one,
+as long as the server has descriptors to spare. Further tensors share one memfd, and the worker
+copies them out of it.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from typing import BinaryIO
 import torch
 
 from telecine_server.single_flight import SingleFlight
-from telecine_server.storage.descriptors import open_file_limit
+from telecine_server.storage.shared_memory import MemoryFile, file_of, map_tensor, own_file
 
 # The key of a handle among the fields of vLLM's multimodal item.
 HANDLE_FIELD = "telecine_tokens"
@@ -25,7 +25,6 @@ _DTYPES = torch.float32, torch.float16, torch.bfloat16
 # How much the pool keeps for later questions. It also keeps the latest video, whatever its size.
 _IDLE_BYTES = 2**30
 _IDLE_COUNT = 64
-_SHARE_OF_DESCRIPTORS = 0.25
 
 # In an arena this byte comes before each tensor. It reads as zero once the tensor is freed.
 _IN_USE = b"\1"
@@ -34,23 +33,6 @@ _fallocate = ctypes.CDLL(None).fallocate
 _fallocate.argtypes = ctypes.c_int, ctypes.c_int, ctypes.c_int64, ctypes.c_int64
 
 _FREED = "the server let go of visual tokens that vLLM still needed"
-
-
-class MemoryFile:
-    """A memfd, which is closed when nothing refers to it."""
-
-    def __init__(self) -> None:
-        self.descriptor = os.memfd_create("telecine-tokens")
-        weakref.finalize(self, os.close, self.descriptor)
-
-    def place(self, owner: object, nbytes: int) -> int:
-        """Returns the offset of room that lasts as long as its owner."""
-        return 0
-
-    def write(self, data: memoryview, offset: int) -> None:
-        while data:
-            written = os.pwrite(self.descriptor, data, offset)
-            data, offset = data[written:], offset + written
 
 
 class Arena(MemoryFile):
@@ -73,7 +55,7 @@ class Arena(MemoryFile):
 
 
 class SharedTokens:
-    """A copy of one tensor in shared memory, with a `handle` that another process can open."""
+    """One tensor in shared memory, with a `handle` that another process can open."""
 
     def __init__(self, tokens: torch.Tensor, file: MemoryFile) -> None:
         """Only reserves the memory, which `fill` then writes."""
@@ -94,8 +76,7 @@ def open_shared(handle: torch.Tensor) -> torch.Tensor:
             raise RuntimeError(_FREED)
         if offset:
             return _copy_from_arena(file, offset, torch.empty(rows, width, dtype=_DTYPES[dtype]))
-        path = f"/proc/self/fd/{file.fileno()}"
-        return torch.from_file(path, True, rows * width, dtype=_DTYPES[dtype]).view(rows, width)
+        return map_tensor(file.fileno(), (rows, width), _DTYPES[dtype])
 
 
 def _copy_from_arena(file: BinaryIO, offset: int, tokens: torch.Tensor) -> torch.Tensor:
@@ -112,17 +93,18 @@ def _bytes_of(tokens: torch.Tensor) -> memoryview:
 
 
 class SharedTensorPool:
-    """Copies each video's tokens to shared memory once, for all of its questions."""
+    """Shares each video's tokens, with at most one copy for all of its questions."""
 
     def __init__(self) -> None:
         self._alive = weakref.WeakValueDictionary[str, SharedTokens]()
         self._recent = OrderedDict[str, SharedTokens]()
         self._flights = SingleFlight[SharedTokens]()
-        self._own_files = weakref.WeakSet[MemoryFile]()
         self._arena: weakref.ref[Arena] | None = None
 
     async def share(self, key: str, tokens: torch.Tensor) -> SharedTokens:
-        """Returns the shared copy. The caller must keep it for as long as vLLM may open it."""
+        """The caller must keep the result for as long as vLLM may open it."""
+        if file := file_of(tokens):
+            return SharedTokens(tokens, file)
         shared = self._alive.get(key)
         if shared is None:
             async with self._flights.join(key, lambda: self._copy(tokens)) as flight:
@@ -141,8 +123,7 @@ class SharedTensorPool:
         return shared
 
     def _next_file(self) -> MemoryFile:
-        if len(self._own_files) < _SHARE_OF_DESCRIPTORS * open_file_limit():
-            self._own_files.add(file := MemoryFile())
+        if file := own_file():
             return file
         arena = self._arena() if self._arena else None
         if not arena:

@@ -33,7 +33,8 @@ def hold(cache, key, make=None):
 async def source_of(cache, key, make=None):
     async with hold(cache, key, make) as entry:
         assert torch.equal(entry.tokens, tokens_of(key))
-        return entry.source
+    await cache.drain()
+    return entry.source
 
 
 async def test_an_entry_falls_through_the_tiers_and_is_raised_by_use(tmp_path):
@@ -61,29 +62,53 @@ async def test_a_damaged_file_is_a_miss_and_is_written_again(tmp_path, damage):
     assert await source_of(new_cache(tmp_path), "a") == "disk"
 
 
-@pytest.mark.parametrize("is_cancelled", [False, True])
-async def test_tokens_are_used_while_they_are_stored(tmp_path, is_cancelled):
-    used, stored = asyncio.Event(), asyncio.Event()
+class StalledDisk(DiskTier):
+    def __init__(self, folder):
+        super().__init__(folder, 10 * ENTRY_BYTES)
+        self.go_on = asyncio.Event()
 
-    class SlowDisk(DiskTier):
-        async def put(self, key, tokens):
-            await used.wait()
-            await super().put(key, tokens)
-            stored.set()
+    async def put(self, key, tokens):
+        await self.go_on.wait()
+        await super().put(key, tokens)
 
-    async def use():
-        async with hold(VisualCache([SlowDisk(tmp_path, 2 * ENTRY_BYTES)]), "a"):
-            used.set()
 
+async def use(cache, key):
+    async with hold(cache, key) as entry:
+        return entry.source
+
+
+async def test_no_query_waits_for_the_disk_and_draining_writes_all(tmp_path):
+    disk = StalledDisk(tmp_path)
+    cache = VisualCache([MemoryTier("host", torch.device("cpu"), 9 * ENTRY_BYTES), disk])
     async with asyncio.timeout(30):
-        query = asyncio.create_task(use())
-        await used.wait()
-        if is_cancelled:
-            query.cancel()
-            await stored.wait()
-        else:
-            await query
-    assert await source_of(new_cache(tmp_path), "a") == "disk"
+        assert [await use(cache, key) for key in "aba"] == ["miss", "miss", "host"]
+    assert not [*tmp_path.glob("tokens-v1/*")]
+    disk.go_on.set()
+    await cache.drain()
+    assert [await source_of(new_cache(tmp_path), key) for key in "ab"] == ["disk", "disk"]
+
+
+async def test_an_entry_on_its_way_to_the_only_tier_is_not_made_again(tmp_path):
+    cache = VisualCache([disk := StalledDisk(tmp_path)])
+    await use(cache, "a")
+    second = asyncio.create_task(use(cache, "a"))
+    await asyncio.sleep(0.01)
+    disk.go_on.set()
+    assert await second == "disk"
+
+
+@pytest.mark.parametrize("is_cancelled", [False, True])
+async def test_a_full_queue_holds_a_query_back_and_loses_nothing(tmp_path, is_cancelled):
+    cache = VisualCache([disk := StalledDisk(tmp_path)], max_unwritten_bytes=2**20)
+    await use(cache, "a")
+    query = asyncio.create_task(use(cache, "b"))
+    assert not (await asyncio.wait([query], timeout=0.05))[0]
+    if is_cancelled:
+        query.cancel()
+    disk.go_on.set()
+    await asyncio.wait([query])
+    await cache.drain()
+    assert [await source_of(new_cache(tmp_path), key) for key in "ab"] == ["disk", "disk"]
 
 
 class Maker:

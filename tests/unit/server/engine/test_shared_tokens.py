@@ -8,8 +8,10 @@ import psutil
 import pytest
 import torch
 
+from telecine_server.cache.entry_file import read_entry, write_entry
 from telecine_server.engine.vllm import shared_tokens
 from telecine_server.engine.vllm.shared_tokens import SharedTensorPool, open_shared
+from telecine_server.storage import shared_memory
 from tests.support.disk_faults import open_file_limit
 from tests.support.servers import eventually
 
@@ -30,7 +32,7 @@ async def test_several_prompts_of_a_thousand_images_fit_in_1024_descriptors():
 
 
 async def test_freeing_part_of_an_arena_returns_its_memory_and_changes_no_tensor(monkeypatch):
-    monkeypatch.setattr(shared_tokens, "_SHARE_OF_DESCRIPTORS", 0)
+    monkeypatch.setattr(shared_memory, "_SHARE_OF_DESCRIPTORS", 0)
     monkeypatch.setattr(shared_tokens, "_IDLE_COUNT", 0)
     pool, tensors = SharedTensorPool(), [torch.randn(1000, 250) for _ in range(3)]
     held = [await pool.share(str(n), tokens) for n, tokens in enumerate(tensors)]
@@ -44,3 +46,17 @@ async def test_freeing_part_of_an_arena_returns_its_memory_and_changes_no_tensor
     assert all(torch.equal(open_shared(handles[n]), tensors[n]) for n in (0, 2))
     with pytest.raises(RuntimeError, match="let go"):
         open_shared(handles[1])
+
+
+async def test_a_large_entry_from_the_disk_reaches_vllm_without_a_copy(tmp_path):
+    written = torch.randn(2**10, 2**12)
+    write_entry(tmp_path / "entry", "a", written)
+    tokens = read_entry(tmp_path / "entry", "a")
+    shared = await SharedTensorPool().share("a", tokens)
+    in_vllm = open_shared(shared.handle)
+    assert torch.equal(in_vllm, written)
+    tokens[0, 0] = written[0, 0] = 7
+    before = psutil.Process().num_fds()
+    del tokens, shared
+    assert psutil.Process().num_fds() == before - 1
+    assert torch.equal(in_vllm, written)
