@@ -49,7 +49,7 @@ def describe_server(
         options["sampler"] = config.sampler
     return ServerInfo(
         model=config.model,
-        model_digest=model.config.checkpoint.digest(),
+        model_digest=model.config.checkpoint.digest(config.cache_dir),
         model_revision=model.config.checkpoint.revision,
         modalities=sorted(model.modalities),
         engine=engine.name,

@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from telecine_server.errors import CannotStart, first_line
 from telecine_server.logs import progress
+from telecine_server.storage.file_hashes import FileHashes
 from telecine_server.storage.media_file import hash_file
 
 # No pickles, since loading one runs it.
@@ -83,8 +84,8 @@ class Checkpoint:
             counts.update(headers.parameter_count)
         return next((_FLOATS[name] for name, _ in counts.most_common() if name in _FLOATS), None)
 
-    def digest(self) -> str:
-        return files_digest(self._files(self._settings + _WEIGHTS))
+    def digest(self, cache_dir: Path | None = None) -> str:
+        return files_digest(self._files(self._settings + _WEIGHTS), cache_dir)
 
 
 @contextmanager
@@ -113,8 +114,10 @@ def fetch_folder(name: str, patterns: list[str], revision: str | None = None) ->
         ) from error
 
 
-def files_digest(paths: list[Path]) -> str:
-    return digest({path.name: hash_file(path) for path in paths})
+def files_digest(paths: list[Path], cache_dir: Path | None = None) -> str:
+    """With a cache folder, a large file that has not changed is not read again."""
+    hashes = FileHashes(cache_dir).of(paths) if cache_dir else map(hash_file, paths)
+    return digest({path.name: each for path, each in zip(paths, hashes, strict=True)})
 
 
 def digest(settings: Any, tensors: Mapping[str, torch.Tensor] | None = None) -> str:
