@@ -1,12 +1,13 @@
 """Loads the server's part of a model with its memory plan, and reports how the model runs."""
 
 import logging
+from dataclasses import replace
 
 import torch
 
 from telecine_server.config import ServerConfig
 from telecine_server.engine.base import Engine
-from telecine_server.engine.select import check_max_model_len
+from telecine_server.engine.select import check_max_model_len, engine_name
 from telecine_server.logs import progress
 from telecine_server.memory.card import Card
 from telecine_server.memory.plan import USEFUL_CONTEXT, MemoryPlan
@@ -34,6 +35,9 @@ def load_model(
     check_max_model_len(model.config.context_length, config)
     checkpoint = model.config.checkpoint
     card = Card.current() if device.type == "cuda" else None
+    if engine_name(config.engine) == "vllm":
+        # vLLM takes tokens from host memory, so a copy on the GPU would save nothing.
+        config = replace(config, device_cache_bytes=0)
     is_fast = has_fast_route(checkpoint)
     memory = plan_or_refuse(card, checkpoint, config, is_fast) if card else None
     checkpoint.fetch_weights()

@@ -8,7 +8,6 @@ import torch
 from transformers import AutoConfig
 
 from telecine_server.config import ServerConfig
-from telecine_server.engine.select import engine_name
 from telecine_server.errors import CannotStart, first_line
 from telecine_server.memory.card import Card
 from telecine_server.memory.footprint import Footprint, footprint_of
@@ -52,8 +51,7 @@ def plan_or_refuse(
     options = PlanOptions(
         settings.dtype,
         settings.max_model_len,
-        # vLLM takes tokens from host memory, so a copy on the GPU would save nothing.
-        0 if engine_name(settings.engine) == "vllm" else settings.device_cache_bytes,
+        settings.device_cache_bytes,
         settings.decoder,
         settings.vllm_options,
     )
