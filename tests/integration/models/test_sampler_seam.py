@@ -95,7 +95,8 @@ def test_a_preempted_request_goes_on_as_it_would_have(cramped_server, tmp_path):
 
 def test_a_batch_too_large_to_fuse_gives_the_same_tokens(hybrid_server):
     rows, length = ROW_BLOCKS[-1] + 2, 3
-    prompts = "Go on", "7", "Why? " * 4
+    # These get different tokens, and none of the tokens is near a tie.
+    prompts = "Yes", "Red", "Why? " * 4
     distinct = [Query([Message(p)], max_tokens=length, logprobs=0, thinking=False) for p in prompts]
     alone = [hybrid_server.client.generate(query) for query in distinct]
     # A row that got another's result would be noticed.
