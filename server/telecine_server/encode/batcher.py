@@ -158,6 +158,7 @@ class TowerBatcher(VisualEncoder):
                 # One batch waits behind the one that runs, or a later file would take its turn.
                 if len(queued) > 1:
                     await queued.popleft()
+                    run.report_times(stopwatch)
             while queued:
                 await queued.popleft()
             output = await run.result()
@@ -167,7 +168,6 @@ class TowerBatcher(VisualEncoder):
             for future in queued:
                 if not future.cancel():
                     future.exception()  # asyncio would log an error that no one has read.
-            for stage, amount in run.stage_seconds().items():
-                stopwatch.add(stage, amount)
+            run.report_times(stopwatch)
         metrics.ENCODES.inc()
         return output

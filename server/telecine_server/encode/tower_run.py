@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent import futures
 
@@ -10,6 +11,7 @@ import torch
 from telecine_server.core import MediaLayout
 from telecine_server.models.adapter import VisionTower
 from telecine_server.storage.shared_memory import shared_empty
+from telecine_server.timing import Stopwatch
 
 # Gives one batch of pixels on the device. It is called on the tower's thread.
 MakePixels = Callable[[], torch.Tensor]
@@ -58,13 +60,13 @@ class TowerRun:
         allocator.shutdown(wait=False)
         self._batches: list[torch.Tensor] = []
         self._downloads: list[futures.Future[None]] = []
-        self._spans: list[tuple[str, _Mark, _Mark]] = []
-        self._filled, self._waited, self._last_ended = 0, 0.0, 0.0
+        self._spans = deque[tuple[str, _Mark, _Mark]]()  # Those not yet reported.
+        self._filled, self._last_ended = 0, 0.0
 
     @torch.inference_mode()
     def add(self, make_pixels: MakePixels, ends_chunk: bool, queued_at: float) -> None:
         """Runs on the tower's thread. On a GPU it only queues the work."""
-        self._waited += time.perf_counter() - max(queued_at, self._last_ended)
+        self._spans.append(("wait", max(queued_at, self._last_ended), time.perf_counter()))
         started = self._mark()
         self._batches.append(make_pixels())
         self._spans.append(("pixels", started, made := self._mark()))
@@ -88,15 +90,17 @@ class TowerRun:
             raise RuntimeError(f"planned {len(output)} tokens, made {self._filled}")
         return output
 
-    def stage_seconds(self) -> dict[str, float]:
-        """Leaves out work that the GPU has not finished."""
-        seconds = {"pixels": 0.0, "encode": 0.0, "wait": self._waited}
-        for stage, start, end in self._spans:
+    def report_times(self, stopwatch: Stopwatch) -> None:
+        """Adds the work that has ended since the last call. It never waits for the GPU."""
+        while self._spans:
+            stage, start, end = self._spans[0]
             if isinstance(start, float) and isinstance(end, float):
-                seconds[stage] += end - start
+                stopwatch.add(stage, end - start)
             elif isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event):
-                seconds[stage] += start.elapsed_time(end) / 1000 if end.query() else 0
-        return seconds
+                if not end.query():
+                    return
+                stopwatch.add(stage, start.elapsed_time(end) / 1000)
+            self._spans.popleft()
 
     def _take_chunk(self) -> torch.Tensor:
         batches, self._batches = self._batches, []
