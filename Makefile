@@ -1,4 +1,6 @@
-PYTHON ?= python3
+# vLLM, Ray and ONNX Runtime have no build for a later Python.
+PYTHON_VERSION := $(file < .python-version)
+PYTHON ?= python$(PYTHON_VERSION)
 # The official vLLM where an NVIDIA GPU answers, and its CPU build elsewhere.
 PLATFORM ?= $(shell nvidia-smi -L >/dev/null 2>&1 && echo cuda || echo cpu)
 # Test processes. Each runs servers of its own, which on a GPU would compete for its memory.
@@ -9,8 +11,8 @@ INSTALLED := .venv/installed-$(PLATFORM)
 SOURCES := $(CURDIR)/clients:$(CURDIR)/kernels:$(CURDIR)/proto:$(CURDIR)/server
 PROTO_OUT ?= proto
 EXTRAS := --extra dali --extra decord --extra metrics --extra ocr --extra ray
-LOCK := $(BIN)/uv pip compile --quiet --universal --python-version 3.11 --generate-hashes \
-	--no-header --no-annotate
+LOCK := $(BIN)/uv pip compile --quiet --universal --python-version $(PYTHON_VERSION) \
+	--generate-hashes --no-header --no-annotate
 # tests/support/shared_servers.py makes the groups and puts them in order.
 PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscope-reorder
 
@@ -18,13 +20,14 @@ PYTEST := $(BIN)/pytest --numprocesses $(WORKERS) --dist loadgroup --no-loadscop
 
 install: $(INSTALLED)
 
-$(BIN)/uv:
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
-		"telecine needs Python 3.11 or later: name one, as in make PYTHON=python3.12")'
-	$(PYTHON) -m venv .venv
+$(BIN)/uv: .python-version
+	@$(PYTHON) -V 2>/dev/null | grep -qF ' $(PYTHON_VERSION).' || { \
+		echo 'telecine needs Python $(PYTHON_VERSION): install it, or name it with PYTHON=PATH' >&2; \
+		exit 1; }
+	$(PYTHON) -m venv --clear .venv
 	$(BIN)/pip install --quiet --require-hashes -r requirements/uv.txt
 
-$(INSTALLED): pyproject.toml requirements/$(PLATFORM).txt | $(BIN)/uv
+$(INSTALLED): .python-version pyproject.toml requirements/$(PLATFORM).txt | $(BIN)/uv
 	rm -f .venv/installed-*
 	$(BIN)/uv pip sync --quiet --python $(BIN)/python --require-hashes --compile-bytecode \
 		requirements/$(PLATFORM).txt
@@ -65,7 +68,7 @@ bench: install
 
 # Installs nothing, so that it also runs on a GPU host that has only its own Python.
 gpu:
-	PYTHONPATH="$(SOURCES):$$PYTHONPATH" $(or $(wildcard $(BIN)/python),$(PYTHON)) \
+	PYTHONPATH="$(SOURCES):$$PYTHONPATH" $(or $(wildcard $(BIN)/python),python3) \
 		-m benchmarks.gpu $(ARGS)
 
 proto:

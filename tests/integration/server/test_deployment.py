@@ -43,7 +43,7 @@ def test_the_dockerfile_passes_its_linter():
 def test_the_images_python_packages_resolve(tmp_path):
     uv, lock = Path(sys.executable).with_name("uv"), ROOT / "requirements/cuda.txt"
     wanted = ROOT / "pyproject.toml", "--extra=vllm", "--extra=dali", "--extra=decord"
-    image = "--python-version=3.12", "--python-platform=x86_64-manylinux_2_35"
+    image = "--python-version=3.14", "--python-platform=x86_64-manylinux_2_35"
     command = [uv, "pip", "compile", "-q", "--no-header", "--no-annotate", "-c", lock]
     resolved = subprocess.check_output([*command, *wanted, *image], cwd=tmp_path, text=True).split()
     assert "vllm==0.32.0" in resolved
