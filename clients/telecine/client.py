@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Coroutine, Generator, Iterable, Sequence
 from functools import cache
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 from weakref import WeakSet
 
 from telecine._transport.channel import Credentials
@@ -25,8 +25,6 @@ from telecine.types import (
     Transcript,
     Video,
 )
-
-T = TypeVar("T")
 
 
 @cache
@@ -111,14 +109,14 @@ class Client:
     ) -> Generator[Result, None, None]:
         return self._iterate(self._client.evaluate(queries, concurrency))
 
-    async def _tracked(self, work: Awaitable[T]) -> T:
+    async def _tracked[T](self, work: Awaitable[T]) -> T:
         """Awaits `work` in a task that `close` can cancel."""
         task = asyncio.current_task()
         assert task
         self._calls.add(task)
         return await work
 
-    def _wait(self, work: Coroutine[Any, Any, T]) -> T:
+    def _wait[T](self, work: Coroutine[Any, Any, T]) -> T:
         if self._is_closed:
             work.close()
             raise RuntimeError("the client is closed")
@@ -128,7 +126,7 @@ class Client:
         finally:
             future.cancel()  # After Ctrl-C, this frees the work on the server.
 
-    def _iterate(self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
+    def _iterate[T](self, items: AsyncGenerator[T, None]) -> Generator[T, None, None]:
         async def next_item() -> T | None:
             self._generators.add(items)
             return await anext(items, None)

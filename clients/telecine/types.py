@@ -4,7 +4,7 @@ import os
 import zipfile
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from telecine.errors import RequestError
 
@@ -27,8 +27,8 @@ class ServerPath:
 
 
 # Uploaded when first used, unless the server has the same bytes.
-LocalFile: TypeAlias = str | os.PathLike[str] | zipfile.Path
-Source: TypeAlias = LocalFile | MediaId | ServerPath
+type LocalFile = str | os.PathLike[str] | zipfile.Path
+type Source = LocalFile | MediaId | ServerPath
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Video(Sampling):
     """How many frames to take; with `fps`, at most."""
 
 
-Part: TypeAlias = str | Image | Video
+type Part = str | Image | Video
 
 
 @dataclass(frozen=True)

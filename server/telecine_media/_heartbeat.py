@@ -3,9 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
-from typing import TypeVar
-
-T = TypeVar("T")
 
 _EVERY_SECONDS = 0.1
 
@@ -20,7 +17,7 @@ def set_listener(listener: Callable[[], None]) -> None:
     _listener.set(listener)
 
 
-def with_heartbeat(items: Iterable[T]) -> Iterator[T]:
+def with_heartbeat[T](items: Iterable[T]) -> Iterator[T]:
     """Yields the items, and calls the listener between them when a beat is due."""
     due = time.monotonic() + _EVERY_SECONDS
     for item in items:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from telecine_media import limits
 from telecine_media.backends.base import NeedsRestart, decoder_class
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _WORKERS_PER_BUDGET = 8  # The read-ahead budget grows in proportion beyond this many workers.
 
 # A job's frames, and then None or the error that ended it.
-_Frames: TypeAlias = "asyncio.Queue[Frame | Exception | None]"
+type _Frames = asyncio.Queue[Frame | Exception | None]
 
 
 @dataclass(frozen=True)

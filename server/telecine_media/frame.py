@@ -1,6 +1,6 @@
 """A decoded frame, and its conversion to RGB."""
 
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 # uint8, in host memory or on the GPU. Either upright RGB, [height, width, 3], or the Y, Cb and Cr
 # planes of the stored picture: [3 * height / 2, width] in 4:2:0, or [3 * height, width] in 4:4:4.
-Frame: TypeAlias = "NDArray[np.uint8] | torch.Tensor"
+type Frame = NDArray[np.uint8] | torch.Tensor
 
 
 def as_rgb(frame: Frame, track: Track) -> Frame:

@@ -4,7 +4,7 @@ from bisect import insort
 from collections.abc import Iterator
 from contextvars import ContextVar
 from itertools import chain, zip_longest
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 # The client connection that the running task works for. Each API sets it.
 CALLER = ContextVar("caller", default="")
@@ -28,10 +28,7 @@ class _Work(Protocol):
     def turn(self) -> Turn: ...
 
 
-T = TypeVar("T", bound=_Work)
-
-
-class FairQueue(Generic[T]):
+class FairQueue[T: _Work]:
     """Waiting work, which iterates in the order in which it should start."""
 
     def __init__(self) -> None:

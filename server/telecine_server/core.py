@@ -5,7 +5,7 @@ Each API converts to and from these. The fields that also appear in the .proto a
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple
 
 from telecine_media.frame_sampling import FramePlan, FrameSampling
 from telecine_media.index import FrameIndex
@@ -20,11 +20,11 @@ from telecine_server.config import (
 from telecine_server.errors import InvalidRequest
 from telecine_server.storage.media_file import MediaFile
 
-Role: TypeAlias = Literal["system", "user", "assistant"]
-MediaKind: TypeAlias = Literal["image", "video"]
+type Role = Literal["system", "user", "assistant"]
+type MediaKind = Literal["image", "video"]
 # A kind of embedding in a prompt, by vLLM's name for it. One media item may have several.
-Modality: TypeAlias = str
-FinishReason: TypeAlias = Literal["stop", "length"]
+type Modality = str
+type FinishReason = Literal["stop", "length"]
 
 # The chat template's variable that `Request.thinking` sets.
 THINKING_OPTION = "enable_thinking"
@@ -57,7 +57,7 @@ class MediaPath:
     path: str
 
 
-MediaSource: TypeAlias = MediaId | MediaPath
+type MediaSource = MediaId | MediaPath
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class VideoPart:
     sampling: FrameSampling = field(default_factory=FrameSampling)
 
 
-MediaPart: TypeAlias = ImagePart | VideoPart
+type MediaPart = ImagePart | VideoPart
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Hashable, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from itertools import count
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from telecine_media.host import usable_memory
 from telecine_media.turns import ARRIVAL, CALLER
@@ -17,7 +17,7 @@ from telecine_server.timing import Stopwatch
 
 _SPARE_SHARE = 1 / 8  # Of the running slots and of the host memory, on top of their limits.
 
-Reservation: TypeAlias = AbstractAsyncContextManager[None]
+type Reservation = AbstractAsyncContextManager[None]
 
 
 class Demand(NamedTuple):

@@ -5,26 +5,25 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Callable, Coroutine, Hashable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
-T = TypeVar("T")
-Work = Callable[[], Coroutine[Any, Any, T]]
+type Work[T] = Callable[[], Coroutine[Any, Any, T]]
 
 
 @dataclass
-class _SharedTask(Generic[T]):
+class _SharedTask[T]:
     task: asyncio.Task[T]
     holders: int = 0
 
 
-class Flight(NamedTuple, Generic[T]):
+class Flight[T](NamedTuple):
     """One caller's handle on shared work."""
 
     result: asyncio.Future[T]
     is_leader: bool  # Whether this caller started the work.
 
 
-class SingleFlight(Generic[T]):
+class SingleFlight[T]:
     """Shares one task among the concurrent callers that give the same key."""
 
     def __init__(self) -> None:
@@ -51,7 +50,7 @@ class SingleFlight(Generic[T]):
                 shared.task.cancel()
 
 
-class Memo(Generic[T]):
+class Memo[T]:
     """A single flight that also keeps its most recently used results."""
 
     def __init__(self, capacity: int) -> None:

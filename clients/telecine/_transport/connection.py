@@ -2,7 +2,6 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TypeVar
 
 from telecine._transport import wire
 from telecine._transport.channel import Credentials, make_stub, open_channel
@@ -24,7 +23,6 @@ from telecine.types import (
 )
 from telecine_proto import pb
 
-T = TypeVar("T")
 Event = str | Answer
 Events = AsyncGenerator[Event, None]
 
@@ -165,7 +163,7 @@ class ServerConnection:
         # The answer comes after the call's end, so a caller that stops here cancels nothing.
         yield wire.decode_answer(answer)
 
-    async def _with_media(
+    async def _with_media[T](
         self, sources: list[Source], send: Callable[[wire.Media], Awaitable[T]]
     ) -> T:
         """Uploads the sources and calls `send`, and repeats both if the server has lost a file."""

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from telecine.errors import CleartextError, NotSentError, RequestError
 from telecine.types import TLS_SCHEME, Answer, Query, ServerInfo
@@ -31,10 +31,7 @@ class Server(Hashable, Protocol):
         """Gives a function that answers queries, and that many tasks may call at once."""
 
 
-S = TypeVar("S", bound=Server)
-
-
-class ReplicaSet(Generic[S]):
+class ReplicaSet[S: Server]:
     """Tracks which of a model's replicas are live.
 
     A seed is an address that the user gave. It is either a replica itself, or lists replicas.

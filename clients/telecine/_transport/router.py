@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequen
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, lru_cache
 from itertools import count
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
-from telecine._transport.replicas import Answerer, ReplicaSet, S
+from telecine._transport.replicas import Answerer, ReplicaSet, Server
 from telecine._transport.scheduler import AffinityScheduler, Job, home
 from telecine._transport.uploads import HASHED_AT_ONCE, FileHasher
 from telecine.errors import RequestError, first_error
@@ -28,11 +28,7 @@ class Routable(Protocol):
     def source(self) -> Source | None: ...
 
 
-T = TypeVar("T")
-R = TypeVar("R", bound=Routable)
-
-
-class Router(Generic[S]):
+class Router[S: Server]:
     """Routes the requests of the public client and of the evaluations to a model's replicas.
 
     Work goes to the home of its file, so that a video is uploaded, decoded and encoded once.
@@ -47,7 +43,7 @@ class Router(Generic[S]):
         self._round_robin = count()
         self._home = lru_cache(1024)(home)  # A video's questions usually come together.
 
-    async def call(self, sources: Sequence[Source], request: Callable[[S], Awaitable[T]]) -> T:
+    async def call[T](self, sources: Sequence[Source], request: Callable[[S], Awaitable[T]]) -> T:
         """Makes a request at the home of its first file. Requests with no file take turns."""
         key = await self._key(sources[0]) if sources else None
         failures = 0
@@ -63,7 +59,7 @@ class Router(Generic[S]):
             except RequestError as error:
                 failures = self.replicas.on_failure(error, name, failures)
 
-    async def run(
+    async def run[R: Routable](
         self,
         items: Sequence[R],
         work: Callable[[R, str, S], Awaitable[None]],
@@ -113,7 +109,7 @@ class Router(Generic[S]):
     async def _key(self, source: Source) -> str | None:
         return await self.hasher.routing_key(source) if self.hasher else None
 
-    async def _jobs(self, items: Sequence[R]) -> AsyncIterator[Job[R]]:
+    async def _jobs[R: Routable](self, items: Sequence[R]) -> AsyncIterator[Job[R]]:
         """Yields each item's job once its file is hashed, so the first need not await the last."""
         if not (self.hasher and self.replicas.has_several):
             for item in items:
@@ -143,7 +139,7 @@ class Router(Generic[S]):
         finally:
             hashing.cancel()
 
-    async def _find_holders(self, jobs: list[Job[R]]) -> None:
+    async def _find_holders[R](self, jobs: list[Job[R]]) -> None:
         """Asks every live replica which of the jobs' files it already has."""
         if not jobs:
             return

@@ -5,11 +5,8 @@ from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Generic, TypeVar
 
 from blake3 import blake3
-
-T = TypeVar("T")
 
 _PRIME = 2**61 - 1
 
@@ -29,7 +26,7 @@ def _hash(text: str) -> int:
 
 
 @dataclass(eq=False)
-class Job(Generic[T]):
+class Job[T]:
     """A piece of work that runs on one replica, such as all the questions on a video."""
 
     payload: T
@@ -40,7 +37,7 @@ class Job(Generic[T]):
     """How many times it has lost its replica."""
 
 
-class AffinityScheduler(Generic[T]):
+class AffinityScheduler[T]:
     """Assigns a known number of jobs to replicas, at most `at_once` to each.
 
     A job queues at its home among the replicas that hold its file, or among all if none does.

@@ -5,14 +5,13 @@ import uuid
 import zipfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from blake3 import blake3
 from pydantic import TypeAdapter, ValidationError
 
 from telecine.errors import TelecineError
 
-T = TypeVar("T")
 File = Path | zipfile.Path
 
 _CANONICAL = json.JSONEncoder(sort_keys=True)
@@ -28,7 +27,7 @@ def read_text(path: File) -> str:
         raise TelecineError(f"cannot read {path}: {reason}") from error
 
 
-def read_json(path: Path, schema: TypeAdapter[T], what: str) -> T:
+def read_json[T](path: Path, schema: TypeAdapter[T], what: str) -> T:
     try:
         return schema.validate_json(read_text(path))
     except ValidationError as error:

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ValidationError
 
@@ -20,7 +20,6 @@ def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-Row = TypeVar("Row", bound=BaseModel)
 Label = Annotated[str, AfterValidator(one_line)]
 _RawRow = tuple[str, Mapping[str, Any]]  # Its place, such as "line 3", and its cells by column.
 
@@ -28,7 +27,7 @@ _SEPARATORS = ",;\t|"
 _HEADER_WITHIN_ROWS = 20
 
 
-def read_rows(path: Path, model: type[Row], keep_empty: bool = False) -> list[Row]:
+def read_rows[Row: BaseModel](path: Path, model: type[Row], keep_empty: bool = False) -> list[Row]:
     """A column is matched to a field whatever its case and spacing. Empty cells are left out."""
     names = {_key(name): name for name in model.model_fields}
     needed = [name for name, field in model.model_fields.items() if field.is_required()]

@@ -3,7 +3,7 @@
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Sequence
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,7 +15,7 @@ from telecine_media.errors import UserFacingError
 from telecine_media.index import Run, Track
 
 # The frames of a job, as they are in the worker.
-Decoded: TypeAlias = Generator[NDArray[np.uint8] | DeviceFrame, None, None]
+type Decoded = Generator[NDArray[np.uint8] | DeviceFrame, None, None]
 
 # A decoder's module is imported only when the decoder is used.
 DECODERS = {

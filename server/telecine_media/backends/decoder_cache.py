@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 
 class Cached(Protocol):
@@ -15,9 +15,6 @@ class Cached(Protocol):
         """Bytes of device memory for a hardware decoder, and otherwise its size in 4K videos."""
 
     def close(self) -> None: ...
-
-
-T = TypeVar("T", bound=Cached)
 
 
 class _Idle(NamedTuple):
@@ -39,7 +36,7 @@ class DecoderCache:
         return not (self._idle or self._busy)
 
     @contextmanager
-    def use(
+    def use[T: Cached](
         self, key: Hashable, make: Callable[[], T], new_cost: int, scratch: int = 0
     ) -> Iterator[T]:
         """Lends an idle decoder with this key, or a new one that costs at most `new_cost`.

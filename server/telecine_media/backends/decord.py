@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Callable, Iterator, Sequence
 from importlib.util import find_spec
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ from telecine_media.backends.decoder_cache import DecoderCache
 from telecine_media.backends.gpu import DeviceFrame, Plane
 from telecine_media.backends.pyav.clips import Clip
 from telecine_media.index import Track
-
-T = TypeVar("T")
 
 _MAX_CPU_WORKERS = 7
 # The share of frames that decord may replace with the one before. 0 means no limit.
@@ -73,7 +71,7 @@ class DecordDecoder(ClipDecoder):
 
         return self._read(clip, self._decord.gpu(0), describe)
 
-    def _read(self, clip: Clip, device: Any, convert: Callable[[Any], T]) -> Iterator[T]:
+    def _read[T](self, clip: Clip, device: Any, convert: Callable[[Any], T]) -> Iterator[T]:
         decord, frame, position = self._decord, None, 0
         try:
             data = io.BytesIO(clip.data)

@@ -14,7 +14,8 @@ from telecine_media import errors, limits
 from telecine_media.backends.base import NeedsRestart
 from telecine_media.backends.cuda import DeviceError
 from telecine_media.backends.gpu import MAX_ENGINES, GpuInfo
-from telecine_media.workers.slots import DeviceSlotReader, FrameAllocator, HostSlot, anonymous_file
+from telecine_media.memfd import memfd_create
+from telecine_media.workers.slots import DeviceSlotReader, FrameAllocator, HostSlot
 
 Message = dict[str, Any]
 Receiver = Callable[[Any], Awaitable[None]]
@@ -144,7 +145,7 @@ class WorkerProcess:
     @classmethod
     async def _spawn(cls, decoder: str, pin_memory: bool, channels: int) -> "WorkerProcess":
         with ExitStack() as on_failure, ExitStack() as passed:
-            descriptors, sockets = [anonymous_file()], []
+            descriptors, sockets = [memfd_create("telecine-frames")], []
             slot = HostSlot(descriptors[0], pin_memory)
             on_failure.callback(slot.close)
             for _ in range(channels):

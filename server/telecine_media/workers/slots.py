@@ -9,7 +9,6 @@ driver, so the settings of torch's allocator do not matter.
 
 import mmap
 import os
-import tempfile
 import threading
 import weakref
 from typing import TYPE_CHECKING, Any
@@ -25,14 +24,6 @@ if TYPE_CHECKING:
     import torch
 
 Description = dict[str, Any]
-
-
-def anonymous_file() -> int:
-    """Opens memory with no name, so that none is left behind however the processes end."""
-    if hasattr(os, "memfd_create"):
-        return os.memfd_create("telecine-frames")
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
 
 
 class HostSlot:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, BinaryIO, TypeVar
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 import torch
@@ -32,7 +32,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
 FOLDER = "transcripts-v1"  # Raise the version when the format changes.
 # Raise this with any change that alters transcripts, such as a new voice detector. It is part of
@@ -150,7 +149,7 @@ class Transcripts:
         return self._whisper
 
 
-async def _collect(steps: Iterator[T], executor: Executor | None = None) -> list[T]:
+async def _collect[T](steps: Iterator[T], executor: Executor | None = None) -> list[T]:
     """Runs each step in a thread, so that cancelling stops the work and videos take turns."""
     loop, results = asyncio.get_running_loop(), []
     while (result := await loop.run_in_executor(executor, next, steps, None)) is not None:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import torch
 
+from telecine_media.memfd import memfd_create
+
 _SIZE = 8
 
 
@@ -21,7 +23,7 @@ class Heartbeat:
     @classmethod
     def create(cls) -> "Heartbeat":
         name = f"telecine-heartbeat-{secrets.token_hex(8)}"
-        descriptor = os.memfd_create(name)
+        descriptor = memfd_create(name)
         os.ftruncate(descriptor, _SIZE)
         return cls(descriptor, f"{name} /proc/{os.getpid()}/fd/{descriptor}")
 

@@ -9,7 +9,7 @@ import inspect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -28,7 +28,7 @@ from telecine_server.inputs.tokenizer import (
 )
 from telecine_server.models.adapter import ChatTemplate
 
-EmbedPositions: TypeAlias = Mapping[Modality, NDArray[np.intp]]
+type EmbedPositions = Mapping[Modality, NDArray[np.intp]]
 
 
 class PlaceholderSpan(NamedTuple):

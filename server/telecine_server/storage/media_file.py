@@ -4,14 +4,11 @@ import hashlib
 from collections.abc import Awaitable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from blake3 import blake3
 
 from telecine_media.signature import Signature
 from telecine_server.errors import FileChanged, NotFound, UserFacingError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,7 +25,7 @@ class MediaFile:
         except OSError:
             return False
 
-    async def if_unchanged(self, reading: Awaitable[T]) -> T:
+    async def if_unchanged[T](self, reading: Awaitable[T]) -> T:
         """Awaits a read of the file, and returns its result only if the file still has its id."""
         try:
             result = await reading

@@ -6,12 +6,14 @@ The memory is a memfd, which is freed once every process has closed and unmapped
 import ctypes
 import math
 import os
+import sys
 import weakref
 from collections.abc import Sequence
 
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from telecine_media.memfd import memfd_create
 from telecine_server.storage.descriptors import open_file_limit
 
 # Copying a smaller tensor takes milliseconds, which is not worth a descriptor while it is cached.
@@ -27,7 +29,7 @@ class MemoryFile:
     """A memfd, which is closed when nothing refers to it."""
 
     def __init__(self) -> None:
-        self.descriptor = os.memfd_create("telecine-tokens")
+        self.descriptor = memfd_create("telecine-tokens")
         weakref.finalize(self, os.close, self.descriptor)
 
     def place(self, owner: object, nbytes: int) -> int:
@@ -55,7 +57,7 @@ def own_file() -> MemoryFile | None:
 def shared_empty(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     """As `torch.empty`, but a large tensor gets a memfd of its own, with its pages in place."""
     nbytes = math.prod(shape) * dtype.itemsize
-    if nbytes < _LEAST_BYTES or not hasattr(os, "memfd_create") or not (file := own_file()):
+    if nbytes < _LEAST_BYTES or sys.platform != "linux" or not (file := own_file()):
         return torch.empty(shape, dtype=dtype)
     tensor = map_tensor(file.descriptor, shape, dtype)
     _madvise(tensor.data_ptr(), nbytes, _POPULATE_WRITE)

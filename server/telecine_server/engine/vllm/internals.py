@@ -10,7 +10,6 @@ vLLM is imported inside the functions, so that a moved module is reported in the
 
 import inspect
 import logging
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -85,9 +84,8 @@ def checked_imports() -> Iterator[None]:
         module = error.name or ""
         if not module.startswith("vllm."):
             raise
-        # Python 3.11 gives the missing name only in the message.
-        name = re.match(r"cannot import name '(\w+)'", str(error))
-        raise MissingInternal(f"{module}.{name[1]}" if name else module) from error
+        name = error.name_from
+        raise MissingInternal(f"{module}.{name}" if name else module) from error
 
 
 def _require(owner: Any, label: str, path: str) -> Any:

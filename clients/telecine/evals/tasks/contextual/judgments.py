@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import TypeAdapter
 
@@ -21,8 +21,6 @@ from telecine.evals.scoring import (
 )
 from telecine.evals.tasks.contextual.dataset import Instruction, category_rank
 
-T = TypeVar("T")
-
 STRICT = Metric("strict acceptance")
 OFFICIAL = Metric("official acceptance", skips_unanswered=True)
 EXPLANATION = (
@@ -30,7 +28,9 @@ EXPLANATION = (
 )
 
 
-def of_model(models: Mapping[str, Mapping[str, T]], name: str | None, path: Path) -> dict[str, T]:
+def of_model[T](
+    models: Mapping[str, Mapping[str, T]], name: str | None, path: Path
+) -> dict[str, T]:
     if name is None and len(models) == 1:
         [name] = models
     if name is None or name not in models:
