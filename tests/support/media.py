@@ -97,7 +97,7 @@ def colour_bars(path, matrix, full_range, codec):
     with av.open(path, "w") as container:
         stream = container.add_stream(codec, rate=10, options={"crf": "4"}, width=192, height=160)
         for frame in [av.VideoFrame.from_ndarray(planes, "yuv420p") for _ in range(3)]:
-            for tagged in frame, stream.codec_context:
+            for tagged in frame, stream.cctx:
                 if tagged is frame or not tagged.is_open:
                     tagged.colorspace, tagged.color_range = number, 1 + full_range
             container.mux(stream.encode(frame))

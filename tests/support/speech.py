@@ -81,7 +81,7 @@ def sounding_clip(path, sounds, seconds=4, first_frame=0, codec="pcm_s16le"):
             container.mux(video.encode(frame))
         container.mux(video.encode(None))
         for start, samples in sounds.items():
-            size = audio.codec_context.frame_size or 1024
+            size = audio.cctx.frame_size or 1024
             for at in range(0, len(samples), size):
                 piece = np.zeros((1, size), np.int16)
                 piece[0, : len(samples) - at] = samples[at : at + size]

@@ -39,7 +39,7 @@ def cut_clip(source: Source, run: Run, uncrop: bool = False) -> Clip:
             if not unread:
                 break
         # An open GOP's leading frames are left out, which H.264's frame numbering does not allow.
-        elif source.stream.codec_context.name == "h264":
+        elif source.stream.cctx.name == "h264":
             raise InvalidRequest(_OPEN_KEYFRAMES)
     if unread:
         raise InvalidRequest(f"the video is damaged: frame {run.indices[-1]} is missing")
@@ -55,8 +55,8 @@ def cut_clip(source: Source, run: Run, uncrop: bool = False) -> Clip:
             if uncrop and source.track.codec == "h264":
                 uncropping = BitStreamFilterContext(_UNCROP, source.stream, stream)
                 size = source.codec.coded_height, source.codec.coded_width
-                stream.height, stream.width = size
-                stream.codec_context.codec_tag = "avc1"  # The filter has copied the source's.
+                stream.cctx.height, stream.cctx.width = size
+                stream.cctx.codec_tag = "avc1"  # The filter has copied the source's.
             stream.set_display_rotation(0)
             for order, (pts, copy) in enumerate(packets):
                 if uncropping:
@@ -69,7 +69,7 @@ def cut_clip(source: Source, run: Run, uncrop: bool = False) -> Clip:
 
 def _check_keyframe(stream: VideoStream, packet: "Packet[Any]") -> None:
     """Raises unless it is a whole I-frame. With intra refresh, a "keyframe" is not one."""
-    codec = stream.codec_context
+    codec = stream.cctx
     codec.skip_frame = "DEFAULT"
     frames = codec.decode(packet) + codec.decode(None)
     if not frames or frames[0].pict_type != PictureType.I or frames[0].is_corrupt:

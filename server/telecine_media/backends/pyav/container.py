@@ -42,7 +42,6 @@ def open_container(path: str) -> InputContainer:
                 "codec_whitelist": _DECODERS,
             },
             options={"max_pixels": str(MAX_PIXELS)},
-            metadata_errors="replace",
         )
     except (av.FileNotFoundError, av.PermissionError) as error:
         raise InvalidRequest(f"the file cannot be opened: {error.strerror}") from error
@@ -56,7 +55,7 @@ def open_container(path: str) -> InputContainer:
 
 
 def check_codec(stream: VideoStream | AudioStream) -> None:
-    name = stream.codec_context.name if stream.codec_context else "unknown"
+    name = stream.cctx.name if stream.cctx else "unknown"
     if name not in _DECODERS.split(","):
         raise InvalidRequest(f"the {stream.type} codec ({name}) is not supported")
 

@@ -13,9 +13,9 @@ from av.video.codeccontext import VideoCodecContext
 
 from telecine_media.errors import CannotStart
 
-_VERSIONS = "18.1.1", (62, 28, 103)  # Of PyAV and its libavcodec.
+_VERSIONS = "19.2.0", (63, 24, 100)  # Of PyAV and its libavcodec.
 
-_WRAPPED = 24  # In a PyAV object, the pointer that follows Python's header and Cython's table.
+_PACKET, _CODEC = 32, 24  # In PyAV's objects, the pointers to FFmpeg's.
 _PACKET_FLAGS, _DISCARD = 40, 4
 _BUFFER_DATA = 8  # In AVBufferRef.
 _INTERNAL, _FRAMES_CONTEXT, _DEVICE_CONTEXT = 40, 552, 560  # In AVCodecContext.
@@ -54,24 +54,24 @@ def check() -> None:
 
 def discard(packet: "Packet[Any]") -> None:
     """Makes FFmpeg decode the packet and drop its frame, which NVDEC then never maps."""
-    c_int.from_address(_follow(id(packet), _WRAPPED) + _PACKET_FLAGS).value |= _DISCARD
+    c_int.from_address(_follow(id(packet), _PACKET) + _PACKET_FLAGS).value |= _DISCARD
 
 
 def set_stream(codec: VideoCodecContext, stream: int) -> None:
     """Makes FFmpeg map and copy frames on this stream. Call it before the first packet."""
-    device = _follow(id(codec), _WRAPPED, _DEVICE_CONTEXT, _BUFFER_DATA, _CUDA_DEVICE)
+    device = _follow(id(codec), _CODEC, _DEVICE_CONTEXT, _BUFFER_DATA, _CUDA_DEVICE)
     c_uint64.from_address(device + _STREAM).value = stream
 
 
 def surface_count(codec: VideoCodecContext) -> int:
     """How many surfaces the hardware decoder has, or 0 before there is one."""
-    frames = _follow(id(codec), _WRAPPED, _FRAMES_CONTEXT, _BUFFER_DATA)
+    frames = _follow(id(codec), _CODEC, _FRAMES_CONTEXT, _BUFFER_DATA)
     return c_int.from_address(frames + _POOL_SIZE).value if frames else 0
 
 
 def take_picture(codec: VideoCodecContext) -> Picture | None:
     """The last picture that FFmpeg gave to NVDEC, if it has given one since the previous call."""
-    nvdec = _follow(id(codec), _WRAPPED, _INTERNAL, _HWACCEL_DATA)
+    nvdec = _follow(id(codec), _CODEC, _INTERNAL, _HWACCEL_DATA)
     decoder = _follow(nvdec, _DECODER, 0)
     if not decoder:
         return None

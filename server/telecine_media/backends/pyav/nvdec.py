@@ -39,7 +39,7 @@ class NvdecSource(Source):
         self._unchecked: internals.Picture | None = None
         context: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
         hwaccel = HWAccel("cuda", allow_software_fallback=False, options=context, is_hw_owned=True)
-        codec, template = CodecContext.create(track.codec, "r", hwaccel), self.stream.codec_context
+        codec, template = CodecContext.create(track.codec, "r", hwaccel), self.stream.cctx
         if not (isinstance(codec, VideoCodecContext) and codec.is_hwaccel):
             raise InvalidRequest(f"this FFmpeg does not decode {track.codec} with NVDEC")
         codec.extradata, codec.thread_count = template.extradata, 1

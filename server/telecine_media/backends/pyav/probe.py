@@ -58,17 +58,18 @@ def first_frame_seconds(path: str) -> float:
 def _read_track(container: InputContainer) -> tuple[Track, int | None, int]:
     """Returns the track, its first frame's time, and the usual time between frames."""
     stream = select_stream(container, _best_video_stream(container).index)
-    if max(stream.width, stream.height) > MAX_SIDE:
-        raise OverLimit(f"{stream.width}x{stream.height} frames are over {MAX_SIDE} pixels a side")
+    codec = stream.cctx
+    if max(codec.width, codec.height) > MAX_SIDE:
+        raise OverLimit(f"{codec.width}x{codec.height} frames are over {MAX_SIDE} pixels a side")
     # Only a decoded frame tells the rotation, and where the decodable frames begin.
-    stream.thread_count = 1
+    codec.thread_count = 1
     first = next(container.decode(stream), None)
-    if first is None or stream.time_base is None:
+    if first is None or not stream.time_base:
         raise InvalidRequest("the video has no frames that can be decoded")
     aspect = stream.sample_aspect_ratio or Fraction(1)
     track = Track(
         stream=stream.index,
-        codec=stream.codec_context.codec.canonical_name,
+        codec=codec.codec.canonical_name,
         pixel_format=first.format.name,
         stored_width=first.width,
         stored_height=first.height,

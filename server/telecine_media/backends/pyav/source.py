@@ -43,7 +43,7 @@ class Source:
 
     @property
     def codec(self) -> VideoCodecContext:
-        return self.stream.codec_context
+        return self.stream.cctx
 
     @property
     def cost(self) -> int:
@@ -113,7 +113,7 @@ def _cost_on_cpu(track: Track) -> int:
 
 
 def _unreferenced_frames_are_marked(stream: VideoStream) -> bool:
-    codec = stream.codec_context
+    codec = stream.cctx
     if codec.name == "hevc":
         # HEVC marks frames that their own temporal layer does not use; a higher layer still may.
         record = codec.extradata or b""

@@ -26,14 +26,14 @@ def write_video(
     with av.open(f"file:{path}", "w", container_options=container_options) as container:
         stream = container.add_stream(codec, rate=fps, options=options)
         assert isinstance(stream, VideoStream)
-        stream.pix_fmt = pixel_format
+        stream.cctx.pix_fmt = pixel_format
         if bt709:
-            stream.codec_context.colorspace = _BT709
+            stream.cctx.colorspace = _BT709
         for number, image in enumerate(images):
             if not number:
-                stream.height, stream.width = image.shape[:2]
+                stream.cctx.height, stream.cctx.width = image.shape[:2]
             frame = av.VideoFrame.from_ndarray(image, format="rgb24")
             if bt709:
                 frame = frame.reformat(format=pixel_format, dst_colorspace=Colorspace.ITU709)
             container.mux(stream.encode(frame))
-        container.mux(stream.encode(None))
+        container.mux(stream.drain())
