@@ -186,7 +186,7 @@ async def _compare_with_reference(pool: WorkerPool, name: str, path: Path, bt709
     y, x = np.indices(_CHECKED_SIZE) / 3
     images = (np.dstack([x + 12 * t, 240 - y - 9 * t, x + y]).astype(np.uint8) for t in range(12))
     codec = "libx264" if pool.gpus[name] else "libvpx-vp9"  # DALI's CPU back end needs VP9.
-    options = {"g": "6", "sc_threshold": "0"}
+    options = {"g": "6"} | ({"sc_threshold": "0"} if pool.gpus[name] else {})
     await asyncio.to_thread(write_video, path, images, 12, codec, options=options, bt709=bt709)
 
     reader = MediaReader(pool, [name], want_planes=True)

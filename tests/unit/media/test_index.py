@@ -1,11 +1,12 @@
 from itertools import accumulate, pairwise
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from telecine_media.backends.pyav import packets
-from telecine_media.backends.pyav.probe import probe
+from telecine_media.backends.pyav.probe import _from_packets, probe
 from tests.support.media import clip, plain_index, remux
 
 
@@ -87,3 +88,11 @@ def test_a_repeated_stamp_leaves_the_other_frames_their_times(tmp_path):
     source = clip(tmp_path / "clip.mp4", len(frames), size=(32, 32), options={"bf": "0"})
     index = probe(str(remux(source, tmp_path / "screen.mkv", lambda frame: frames[int(frame)])))
     assert index.timestamps(range(8)) == pytest.approx([at / 10 for at in frames], abs=0.002)
+
+
+@pytest.mark.parametrize(("is_trimmed", "end_pts"), [(True, 80), (False, 100)])
+def test_frames_cut_off_the_end_add_no_time(is_trimmed, end_pts):
+    pts = np.array([0, 20, 40, 100, 60] if is_trimmed else [0, 20, 40, 60])
+    listed = packets.Packets(pts, keyframe=pts == 0, discarded=pts > 60, last_duration=40)
+    index = _from_packets(plain_index([0]).track, listed, first_pts=0, step=20)
+    assert (index.frame_count, index.track.end_pts) == (4, end_pts)

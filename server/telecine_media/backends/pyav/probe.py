@@ -108,7 +108,11 @@ def _from_packets(track: Track, packets: Packets, first_pts: int, step: int) -> 
     ordered = np.diff(np.sort(packets.pts)).all() and (np.diff(keyframes) > 0).all()
     if not (ordered and len(pts) and len(keyframes) and keyframes[0] <= pts[0] == first_pts):
         return None
-    end_pts = int(pts[-1]) + (packets.last_duration or step)
+    duration = packets.last_duration or step
+    if len(pts) > 1 and packets.pts.max() > pts[-1]:
+        # The video was trimmed. FFmpeg's duration also covers any frames that the trim removed.
+        duration = min(duration, int(pts[-1] - pts[-2]))
+    end_pts = int(pts[-1]) + duration
     return FrameIndex(replace(track, end_pts=end_pts, seekable=True), pts, keyframes)
 
 
