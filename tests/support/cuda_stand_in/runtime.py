@@ -1,5 +1,6 @@
 """Puts the stand-in in place of `torch.cuda`, for the rest of the process's life."""
 
+import gc
 import threading
 import time
 from contextlib import nullcontext
@@ -135,8 +136,15 @@ def _launch_kernels_on_host_data():
     def checked(self, *args, **options):
         if any(isinstance(leaf, torch.Tensor) and not leaf.is_cuda for leaf in tree_leaves(args)):
             raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
-        with _disable_current_modes():
-            return run(self, *tree_map(on_host, args), **options)
+        # The interpreter leaves its arguments in reference cycles, which would count as memory in
+        # use. With the collector off they stay in its youngest generation, which is quick to free.
+        gc.disable()
+        try:
+            with _disable_current_modes():
+                return run(self, *tree_map(on_host, args), **options)
+        finally:
+            gc.collect(0)
+            gc.enable()
 
     InterpretedFunction.run = checked
 
