@@ -22,7 +22,7 @@ def speaker(language=None):
     """
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Piper runs on ONNX Runtime.
     from huggingface_hub import hf_hub_download
-    from piper import PiperVoice, SynthesisConfig
+    from piper_tts import PiperVoice, SynthesisConfig
 
     files = (hf_hub_download("rhasspy/piper-voices", VOICE + end) for end in ("", ".json"))
     voice, steady = PiperVoice.load(*files), SynthesisConfig(noise_scale=0, noise_w_scale=0)

@@ -70,7 +70,8 @@ class Source:
         self.stream = select_stream(self.container, self.track.stream)
         # Runs are spread over the cores. A file that cannot be split into runs gets threads,
         # except in HEVC, whose threads report no damage.
-        self.stream.thread_count = 1 if self.track.seekable or self.track.codec == "hevc" else 0
+        is_threaded = not self.track.seekable and self.track.codec != "hevc"
+        self.stream.cctx.thread_count = 0 if is_threaded else 1
         self._used = False
 
     def from_start(self) -> "Iterator[Packet[VideoStream]]":

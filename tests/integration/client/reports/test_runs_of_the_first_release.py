@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+from blake3 import blake3
 
 from tests.support.evals import load, records
 from tests.support.servers import assert_refused
@@ -28,8 +29,11 @@ def test_it_resumes_with_its_own_settings_only(cli, tiny_server, made, old):
     # The tiny model's files and best precision depend on the host.
     about["settings"] |= {n: getattr(info, n) for n in ("model_digest", "dtype", "vision_dtype")}
     (old / "run.json").write_text(json.dumps(about))
-    journal = old / "answers.jsonl"
-    journal.write_text("".join(journal.read_text().splitlines(keepends=True)[:20]))
+    kept = records(old)[:20]
+    for record in kept:  # The clips' bytes depend on the version of the encoder.
+        video = made / f"data/demo-{int(record['group'])}.mp4"
+        record["answer"]["receipt"]["media"][0]["media_id"] = blake3(video.read_bytes()).hexdigest()
+    (old / "answers.jsonl").write_text("".join(json.dumps(record) + "\n" for record in kept))
     options = "--server", tiny_server.address, "--frames", 4, "--subtitles", "both"
     command = "eval", "video-mme", made, "--out", old, *options, "--max-tokens", 3
     for option in "rotations", "choices", "blind":
