@@ -22,6 +22,7 @@ ATTENTION = {
     "head_dim": 256,
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
+    "mamba_ssm_dtype": "float32",
 }
 
 
