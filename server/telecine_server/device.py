@@ -16,6 +16,13 @@ def choose_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
+def int8_saturates(device: torch.device) -> bool:
+    """Whether 8-bit products are wrong there. Without VNNI, x86 sums pairs of them in 16 bits."""
+    cpu = torch.cpu.get_capabilities()
+    is_x86 = device.type == "cpu" and cpu["architecture"] == "x86_64"
+    return is_x86 and not (cpu["avx_vnni"] or cpu["avx512_vnni"])
+
+
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Queues a copy to the device. From memory that is not pinned, it would wait for the GPU."""
     if device.type == "cuda" and not tensor.is_cuda:

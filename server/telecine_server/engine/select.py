@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 
 from telecine_server.config import ServerConfig
-from telecine_server.device import has_c_compiler, why_no_gpu
+from telecine_server.device import has_c_compiler, int8_saturates, why_no_gpu
 from telecine_server.engine.base import Engine
 from telecine_server.errors import CannotStart, first_line
 from telecine_server.memory.plan import MemoryPlan
@@ -49,6 +49,11 @@ def start_engine(
     memory: MemoryPlan | None,
 ) -> Engine:
     if name == "vllm":
+        if model.config.has_integer_activations and int8_saturates(model.config.device):
+            raise CannotStart(
+                "this CPU has no VNNI, so 8-bit activations would overflow and change the answers: "
+                "serve the checkpoint that is not quantised, or use a GPU"
+            )
         from telecine_server.engine.vllm.environment import prepare_environment
         from telecine_server.engine.vllm.internals import checked_imports
 

@@ -50,3 +50,10 @@ class ModelConfig:
     @property
     def is_quantized(self) -> bool:
         return hasattr(self.hf_config, "quantization_config")
+
+    @property
+    def has_integer_activations(self) -> bool:
+        """Whether compressed-tensors quantises some layer's input to integers, as in W8A8."""
+        settings = getattr(self.hf_config, "quantization_config", None) or {}
+        groups = (settings.get("config_groups") or {}).values()
+        return any((each.get("input_activations") or {}).get("type") == "int" for each in groups)

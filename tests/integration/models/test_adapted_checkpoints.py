@@ -7,9 +7,14 @@ import pytest
 import torch
 from safetensors.torch import load, save_file
 
+from telecine_server.device import choose_device, int8_saturates
+from telecine_server.engine.select import start_engine
 from telecine_server.errors import CannotStart
+from telecine_server.models.config import ModelOptions
 from telecine_server.models.lora import Lora
+from telecine_server.models.registry import load_adapter
 from tests.support.family_cases import assert_matches, assert_parity, family_cases
+from tests.support.in_process import settings_for
 from tests.support.lookalikes import write_lookalike
 from tests.support.servers import serving
 
@@ -83,7 +88,23 @@ def quantise(source, folder, pattern):
     return folder
 
 
+@pytest.mark.parametrize("has_vnni", [False, True])
+def test_8_bit_activations_are_refused_where_they_overflow(
+    checkpoint, tmp_path, monkeypatch, has_vnni
+):
+    cpu = {"architecture": "x86_64", "avx_vnni": False, "avx512_vnni": has_vnni}
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: cpu)
+    assert int8_saturates(torch.device("cpu")) != has_vnni
+    assert not int8_saturates(torch.device("cuda"))
+    if not has_vnni:
+        folder = str(quantise(checkpoint("qwen3_vl"), tmp_path / "model", ["o_proj"]))
+        model = load_adapter(folder, torch.device("cpu"), ModelOptions())
+        with pytest.raises(CannotStart, match="no VNNI"):
+            start_engine("vllm", model, settings_for(folder, tmp_path), None, None)
+
+
 @pytest.mark.full
+@pytest.mark.skipif(int8_saturates(choose_device()), reason="this CPU has no VNNI")
 @pytest.mark.parametrize("tower_too", [False, True])
 def test_a_quantised_checkpoint(checkpoint, cases, tmp_path, tower_too):
     """A quantised tower is vLLM's to run, so that checkpoint takes the general route."""
