@@ -13,7 +13,7 @@ from typing import Any
 import av
 import numpy as np
 import torch
-from nltk import edit_distance
+from nltk.metrics import distance
 from transformers import pipeline
 
 from benchmarks.timing import spread, timed
@@ -29,6 +29,8 @@ _WHO = "My brother", "The teacher", "A young doctor", "Our neighbour", "The old 
 _DID = "painted", "carried", "found", "sold", "washed", "opened"
 _WHAT = "a red door", "the heavy box", "two green bottles", "the small window", "a wooden boat"
 _WHEN = "before breakfast", "on Monday", "after the storm"
+
+distance.MAX_DISTANCE_INPUT_LEN = 10_000  # The long scene has more words than NLTK's default.
 
 
 def talk(seconds: int, pause: float, decibels: int = -22) -> tuple[dict[float, Any], str]:
@@ -60,7 +62,7 @@ def scenes() -> Iterator[tuple[str, dict[float, Any], str]]:
 def word_errors(said: str, written: str) -> dict[str, int]:
     """The word error rate's two counts, without regard to case or punctuation."""
     right, found = (re.findall(r"\w+", text.lower()) for text in (said, written))
-    return {"words_said": len(right), "word_errors": edit_distance(right, found)}
+    return {"words_said": len(right), "word_errors": distance.edit_distance(right, found)}
 
 
 def peer(model: str) -> Callable[[Path], str]:
