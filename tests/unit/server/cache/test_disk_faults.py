@@ -151,7 +151,8 @@ async def test_a_disk_that_takes_no_writes_fails_only_new_uploads(disk, tmp_path
         scripted_server(tmp_path, **disk_only) as server,
         AsyncClient(server.address) as client,
     ):
-        assert await source(Image(uploaded)) == "miss"
+        # The first answer does not wait for its write, but the second does.
+        assert [await source(Image(uploaded)) for _ in range(2)] == ["miss", "disk"]
         getattr(disk, fault)()
         assert await source(Image(uploaded)) == "disk"
     before = set(disk.path.rglob("*"))
