@@ -66,10 +66,9 @@ def test_two_servers_share_a_folder_and_its_budgets(small_model, tmp_path):
         serving(small_model, "transformers", tmp_path, *options) as one,
         serving(small_model, "transformers", tmp_path, *options) as other,
     ):
-        assert [ask(s, paths[0]).receipt.media[0].visual_cache for s in (one, other)] == [
-            "miss",
-            "disk",
-        ]
+        # A server's second answer waits for the first one's write.
+        sources = [ask(s, paths[0]).receipt.media[0].visual_cache for s in (one, one, other)]
+        assert sources == ["miss", "disk", "disk"]
         assert other.metric("telecine_uploaded_bytes_total") == 0
 
         def run(server, order):
@@ -79,7 +78,8 @@ def test_two_servers_share_a_folder_and_its_budgets(small_model, tmp_path):
             first, second = threads.map(run, (one, other), (paths, paths[::-1]))
         assert first == second
         time.sleep(1)  # Each looks at the folder again only so often.
-        ask(one, clip(tmp_path / "last.mp4", 16, seed=99))
+        last = clip(tmp_path / "last.mp4", 16, seed=99)
+        ask(one, last), ask(one, last)
     assert sum(sizes(one.cache / "uploads-v1")) <= uploads
     assert 0 < sum(sizes(one.cache / "tokens-v1")) <= tokens
 

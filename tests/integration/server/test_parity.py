@@ -115,6 +115,7 @@ def test_cold_and_from_each_tier(server, cases):
 
     growth = server.watch()
     cold = ask("tiers")
+    eventually(lambda: growth("telecine_cache_bytes", tier="disk"))
     bytes_per_token = growth("telecine_cache_bytes", tier="disk") / cold.visual_tokens
     assert [cold.visual_cache, ask("tiers").visual_cache] == ["miss", "device"]
     for tier, below in ("device", "host"), ("host", "disk"):

@@ -4,7 +4,7 @@ import pytest
 
 from telecine import Message, Query, RequestError, Video
 from tests.support.media import clip
-from tests.support.servers import serving
+from tests.support.servers import eventually, serving
 from tests.support.tiny_model import REAL_MODEL
 
 
@@ -34,6 +34,7 @@ def test_six_questions_share_the_work_and_a_restart_repeats_none_of_it(
     assert growth("telecine_requests_total", method="UploadMedia") == 1
     assert sum(answer.receipt.media[0].visual_cache == "miss" for answer in cold) == 1
 
+    eventually(lambda: growth("telecine_cache_bytes", tier="disk"))
     vllm_server.process.kill()
     vllm_server.process.wait()
     restarted = start_vllm_server()
