@@ -79,7 +79,8 @@ def test_two_servers_share_a_folder_and_its_budgets(small_model, tmp_path):
         assert first == second
         time.sleep(1)  # Each looks at the folder again only so often.
         last = clip(tmp_path / "last.mp4", 16, seed=99)
-        ask(one, last), ask(one, last)
+        ask(one, last)
+        ask(one, last)  # Waits for the write, and so for its evictions.
     assert sum(sizes(one.cache / "uploads-v1")) <= uploads
     assert 0 < sum(sizes(one.cache / "tokens-v1")) <= tokens
 
